@@ -17,9 +17,9 @@ import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -156,19 +156,27 @@ def check_operator(name: str, options: argparse.Namespace, connection: Connectio
     connection.send(tally)
 
 
-def in_own_process(name: str, options: argparse.Namespace) -> Tally:
+def in_own_processes(names: Sequence[str], options: argparse.Namespace) -> Iterator[tuple[str, Tally]]:
+    """The tally of each operator, as it becomes ready."""
     context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    worker = context.Process(target=check_operator, args=(name, options, sender))
-    worker.start()
-    sender.close()
-    try:
-        return receiver.recv()
-    except EOFError:
-        worker.join()
-        return Tally(crashed=[f"{name}: the process ended with status {worker.exitcode}"])
-    finally:
-        worker.join()
+    waiting = list(reversed(names))
+    running: dict[Any, tuple[str, Any]] = {}
+    while waiting or running:
+        while waiting and len(running) < options.jobs:
+            receiver, sender = context.Pipe(duplex=False)
+            name = waiting.pop()
+            running[receiver] = name, context.Process(target=check_operator, args=(name, options, sender))
+            running[receiver][1].start()
+            sender.close()
+        for receiver in wait(running):
+            name, worker = running.pop(receiver)
+            try:
+                tally = receiver.recv()
+            except EOFError:
+                worker.join()
+                tally = Tally(crashed=[f"{name}: the process ended with status {worker.exitcode}"])
+            worker.join()
+            yield name, tally
 
 
 def reason(name: str, tally: Tally) -> str:
@@ -218,6 +226,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--samples", type=int, default=0, help="at most this many calls for each operator and dtype")
     parser.add_argument("--symbolic", action="store_true", help="leave every size symbolic that PyTorch allows to be")
     parser.add_argument("--target", default="llvm")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1, help="how many operators run at once")
     return parser.parse_args()
 
 
@@ -229,13 +238,13 @@ def main() -> int:
     supple.compile(torch.neg, (torch.zeros(1),))  # loads the compiler once, for all workers
     gc.freeze()  # or each worker's collector would touch, and so copy, all of that
     tallies = {}
-    for name in filter(re.compile(options.only).search, core_operators()):
-        tally = tallies[name] = in_own_process(name, options)
+    for name, tally in in_own_processes(list(filter(re.compile(options.only).search, core_operators())), options):
+        tallies[name] = tally
         print(f"{name}: {tally.matched} of {tally.tried} match", flush=True)
         for kind, lines in (("refused", tally.refused), ("WRONG", tally.wrong), ("CRASHED", tally.crashed)):
             for line in lines[:3]:
                 print(f"    {kind} {line}", flush=True)
-    table = coverage(tallies, options)
+    table = coverage(dict(sorted(tallies.items())), options)
     print(table.partition("\n")[0])
     if not options.only:
         page = PAGE.read_text()

@@ -107,9 +107,11 @@ def serialized(arrays: Sequence[np.ndarray]) -> bytes:
 def link(lowered: Lowered, folder: Path) -> Path:
     cpu = CPU.from_target(TARGET)
     (folder / "abi.h").write_text(header())
-    (folder / "kernels.o").write_bytes(compile_kernels(lowered.kernels[TARGET], cpu))
-    (folder / "program.o").write_bytes(compile_program(lowered.program, cpu.triple, cpu.name, cpu.features))
-    sources = [Path(__file__).with_suffix(".c"), "kernels.o", "program.o"]
+    program = compile_program(lowered.program, cpu.triple, cpu.name, cpu.features)
+    sources = [Path(__file__).with_suffix(".c")]
+    for number, code in enumerate([*compile_kernels(lowered.kernels[TARGET], cpu), program]):
+        sources.append(folder / f"{number}.o")
+        sources[-1].write_bytes(code)
     subprocess.run([COMPILER, "-static", "-I.", "-o", "model", *sources], cwd=folder, check=True)
     return folder / "model"
 

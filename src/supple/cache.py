@@ -15,6 +15,7 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -29,11 +30,14 @@ from supple.ir.module import Module
 from supple.ir.walk import all_bindings
 from supple.native.files import replacing
 from supple.native.library import cache_directory
+from supple.runtime.cpus import usable_cpus
+from supple.runtime.origin import bytes_of
 from supple.runtime.program import Program
 from supple.script.printer import to_script
 
 MAX_BYTES = 4 << 30
 """Of all entries together. A module whose constants take more than a quarter of it is not cached."""
+_WORTH_THREADS = 16 << 20  # bytes to hash
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -87,8 +91,7 @@ class Entry:
         places = [str(binding.location) for binding in bindings]  # checks report them
         names = [param.name for function in module.functions.values() for param in function.params]
         digest = hashlib.sha256(_COMPILER + ascii((options, str(text), places, names)).encode())
-        for array in arrays:
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        digest.update(_digest_of(arrays))
         return Entry(digest.hexdigest(), arrays)
 
     def load(self) -> Artifact | None:
@@ -114,6 +117,16 @@ class Entry:
                 _Writer(hashed, self._arrays).dump(artifact)
                 file.write(hashed.digest.digest())
             _trim(folder)
+
+
+def _digest_of(arrays: Sequence[NDArray[Any]]) -> bytes:
+    def one(array: NDArray[Any]) -> bytes:
+        return hashlib.sha256(bytes_of(array)).digest()
+
+    if sum(array.nbytes for array in arrays) < _WORTH_THREADS:
+        return b"".join(map(one, arrays))
+    with ThreadPoolExecutor(usable_cpus(), "supple-hash") as pool:
+        return b"".join(pool.map(one, arrays))
 
 
 class _Hashed:

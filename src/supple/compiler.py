@@ -7,6 +7,7 @@ import importlib.util
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -41,8 +42,6 @@ from supple.targets.cpu.machine import CPU
 from supple.targets.gpu import codegen as gpu_codegen
 from supple.targets.gpu.machine import completed, is_gpu, target_of
 
-_LARGE_WEIGHTS = 32 << 20  # bytes
-
 
 def compile(
     source: Any,
@@ -61,6 +60,44 @@ def compile(
     or a list of passes to run in place of the target's default pipeline. `exec_mode="bytecode"` runs the same program
     on a VM, for profiling and debugging. `quantize="int8"` rounds the constant weights of matrix products.
     """
+    with _collecting_once():
+        return _compile(source, args, kwargs, dynamic_shapes, target, pipeline, exec_mode, quantize, can_be_saved=True)
+
+
+def compile_for_calls(module: Module, target: TargetLike, pipeline: Pass | Iterable[Pass] | None = None) -> Executable:
+    """An executable that cannot be saved, and so keeps no copy of its module and of the weights that it has packed."""
+    with _collecting_once():
+        return _compile(module, None, None, None, target, pipeline, "compiled", None, can_be_saved=False)
+
+
+@contextmanager
+def _collecting_once() -> Iterator[None]:
+    """Holds off Python's collector, whose passes over all of PyTorch take tenths of a second each.
+
+    All that compiling made is then still young, so one cheap pass frees the cycles that hold copies of weights.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+            gc.collect(0)
+        trim_heap()
+
+
+def _compile(
+    source: Any,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    target: TargetLike | None,
+    pipeline: Pass | Iterable[Pass] | None,
+    exec_mode: Mode,
+    quantize: str | None,
+    can_be_saved: bool,
+) -> Executable:
     if exec_mode not in get_args(Mode):
         raise SuppleValueError(f"unknown exec_mode {exec_mode!r}; the modes are {', '.join(get_args(Mode))}")
     check_quantization(quantize)
@@ -85,23 +122,24 @@ def compile(
     with clock.stage("cache"):
         entry = Entry.of(module, target, host, CPU.from_target(Target()), exec_mode, custom is None)
         artifact = entry.load() if entry else None
+    is_new = artifact is None
     if artifact is None:
         artifact = _build(module, stages, target, host, exec_mode, clock)
-        if entry:
-            with clock.stage("cache"):
-                entry.store(artifact)
     variants = {
         name: partial(compile_indirect, name, kernel, target)
         for name, kernel in module.kernels.items()
         if not kernel.private and not kernel.attrs.get("scheduled")
     }
-    origin = _origin(module, target, custom is not None)
-    del module, entry  # so that each constant is freed as soon as it has its final place
-    with clock.stage("load"):
+    with clock.stage("load"), ThreadPoolExecutor(1, "supple-cache") as pool:
+        # The entry gets a list of its own, since loading replaces the constants while it is being written.
+        stored = (
+            pool.submit(entry.store, replace(artifact, constants=[*artifact.constants])) if entry and is_new else None
+        )
+        origin = _origin(module, target, custom is not None) if can_be_saved else None
+        del module, entry  # so that each constant is freed as soon as it has its final place
         executable = _load(artifact, exec_mode, rebuilders, variants, origin, clock.seconds)
-        if sum(getattr(constant, "nbytes", 0) for constant in artifact.constants) >= _LARGE_WEIGHTS:
-            gc.collect()  # reference cycles hold earlier copies of the weights, until a collection that may be far off
-            trim_heap()
+        if stored:
+            stored.result()
     return executable
 
 
@@ -163,7 +201,7 @@ def _build(module: Module, stages: Sequential, target: Target, host: CPU, mode: 
         lowered = lower_module(module, target)
     cpus = {target: CPU.from_target(target) for target in lowered.kernels if not is_gpu(target)}
     with clock.stage("codegen"):
-        objects = [compile_kernels(lowered.kernels[target], cpu) for target, cpu in cpus.items()]
+        objects = [code for target, cpu in cpus.items() for code in compile_kernels(lowered.kernels[target], cpu)]
         constants = [
             gpu_codegen.compile_kernels(lowered.kernels[x], x) if isinstance(x, Target) else x
             for x in lowered.constants

@@ -20,7 +20,8 @@ def _fields(cls: type) -> tuple[dataclasses.Field[Any], ...]:
 
 class _Interning(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        args += tuple(kwargs.pop(field.name, field.default) for field in _fields(cls)[len(args) :])
+        if missing := _fields(cls)[len(args) :]:
+            args += tuple([kwargs.pop(field.name, field.default) for field in missing])
         key = (cls, *cls._identity(args))  # type: ignore[attr-defined]
         node = _TABLE.get(key)
         return _TABLE.setdefault(key, super().__call__(*args, **kwargs)) if node is None else node

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from supple.nodes import Interned
@@ -43,10 +43,10 @@ class Sym(Interned):
         return repr(self)
 
     def __add__(self, other: Dim) -> Dim:
-        return total((self, other)) if isinstance(other, int | Sym) else NotImplemented
+        return _add(self, other) if isinstance(other, int | Sym) else NotImplemented
 
     def __sub__(self, other: Dim) -> Dim:
-        return total((self, -other)) if isinstance(other, int | Sym) else NotImplemented
+        return _add(self, -other) if isinstance(other, int | Sym) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
         return _multiply(self, other) if isinstance(other, int | Sym) else NotImplemented
@@ -61,7 +61,7 @@ class Sym(Interned):
         return self.__add__(other)
 
     def __rsub__(self, other: int) -> Dim:
-        return total((-self, other)) if isinstance(other, int) else NotImplemented
+        return _add(-self, other) if isinstance(other, int) else NotImplemented
 
     def __rmul__(self, other: int) -> Dim:
         return self.__mul__(other)
@@ -203,6 +203,13 @@ def product(dims: Iterable[Dim]) -> Dim:
     return result
 
 
+# Schedules and the vectoriser make the same few offsets over and over.
+@lru_cache(maxsize=1 << 14)
+def _add(a: Dim, b: Dim) -> Dim:
+    return from_terms(terms(a) + terms(b))
+
+
+@lru_cache(maxsize=1 << 14)
 def _multiply(a: Dim, b: Dim) -> Dim:
     return from_terms(
         (tuple(sorted(left + right, key=lambda atom: atom.key)) if left and right else left or right, c * d)

@@ -51,7 +51,9 @@ Operand = Value | int | float
 class Module:
     """Functions and globals. `str(module)` is its LLVM IR."""
 
-    def __init__(self, architecture: str | None = None) -> None:
+    def __init__(self, architecture: str | None = None, *, is_optimized: bool = False) -> None:
+        self.is_optimized = is_optimized
+        """Whether its functions need only their stack slots turned into registers, and their constants folded."""
         self.architecture = architecture
         """For the few routines that depend on it, if it is not this machine's."""
         self._definitions: dict[str, Function | str] = {}
@@ -72,6 +74,11 @@ class Module:
         `linkage` is "" (exported) or "internal". `attributes` are such as `'"min-legal-vector-width"="512"'`.
         """
         return Function(self, name, returns, parameters, linkage, attributes)
+
+    @property
+    def lines(self) -> int:
+        """About the size of its functions."""
+        return sum(x.lines for x in self._definitions.values() if isinstance(x, Function))
 
     def __contains__(self, name: str) -> bool:
         return name in self._definitions
@@ -179,6 +186,10 @@ class Function:
         ending = [] if self._terminated else ["ret void" if self.returns == VOID else "unreachable"]
         return "\n  ".join([self._head + "\nentry:", *self._allocas, *self._lines, *ending]) + "\n}"
 
+    @property
+    def lines(self) -> int:
+        return len(self._lines)
+
     def emit(self, type: Type, instruction: str) -> Value:
         """Appends any instruction, given as text, whose result has `type`."""
         if type == VOID:
@@ -187,6 +198,10 @@ class Function:
         result = self._register(type)
         self._lines.append(f"{result.text} = {instruction}")
         return result
+
+    def compute(self, type: Type, instruction: str) -> Value:
+        """As `emit`, for an instruction whose only effect is its result."""
+        return self.emit(type, instruction)
 
     def _register(self, type: Type) -> Value:
         self._names += 1
@@ -197,7 +212,7 @@ class Function:
     def binary(self, opcode: str, left: Operand, right: Operand, flags: str = "") -> Value:
         """Any of LLVM's binary instructions, with flags such as "nsw" or "contract"."""
         left, right = _pair(left, right)
-        return self.emit(left.type, f"{opcode} {flags + ' ' if flags else ''}{left}, {right.text}")
+        return self.compute(left.type, f"{opcode} {flags + ' ' if flags else ''}{left}, {right.text}")
 
     def add(self, left: Operand, right: Operand, flags: str = "") -> Value:
         return self._arithmetic("add", left, right, flags)
@@ -225,33 +240,37 @@ class Function:
         """`icmp` or `fcmp`, by the operands' type, with LLVM's predicate: "eq", "slt", "ult", "olt", "une"..."""
         left, right = _pair(left, right)
         opcode = "fcmp" if left.type.is_float else "icmp"
-        return self.emit(I1.vector(left.type.lanes), f"{opcode} {predicate} {left}, {right.text}")
+        return self.compute(I1.vector(left.type.lanes), f"{opcode} {predicate} {left}, {right.text}")
 
     def cast(self, opcode: str, value: Value, type: Type) -> Value:
         """Any of LLVM's casts: "sext", "trunc", "bitcast", "sitofp"... A cast to the same type is no instruction."""
-        return value if value.type == type else self.emit(type, f"{opcode} {value} to {type}")
+        return value if value.type == type else self.compute(type, f"{opcode} {value} to {type}")
 
     def select(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         then, otherwise = _pair(then, otherwise)
-        return self.emit(then.type, f"select {condition}, {then}, {otherwise}")
+        return self.compute(then.type, f"select {condition}, {then}, {otherwise}")
 
     # Vectors
 
     def splat(self, value: Value, lanes: int) -> Value:
         if lanes == 1:
             return value
-        return self.shuffle(self.insert(poison(value.type.vector(lanes)), value, 0), None, [0] * lanes)
+        type = value.type.vector(lanes)
+        if value.text[0] not in "%@":
+            return Value(type, f"splat ({value})")
+        first = self.insert(poison(type), value, 0)
+        return self.compute(type, f"shufflevector {first}, {type} poison, {I32.vector(lanes)} zeroinitializer")
 
     def shuffle(self, first: Value, second: Value | None, lanes: Sequence[int]) -> Value:
         """The given two or more lanes of `first` followed by `second`."""
         operands = f"{first}, {second or poison(first.type)}, {vector_constant(I32, lanes)}"
-        return self.emit(first.type.vector(len(lanes)), f"shufflevector {operands}")
+        return self.compute(first.type.vector(len(lanes)), f"shufflevector {operands}")
 
     def insert(self, vector: Value, value: Value, lane: Operand) -> Value:
-        return self.emit(vector.type, f"insertelement {vector}, {value}, {_typed(lane, I64)}")
+        return self.compute(vector.type, f"insertelement {vector}, {value}, {_typed(lane, I64)}")
 
     def extract(self, vector: Value, lane: Operand) -> Value:
-        return self.emit(vector.type.scalar, f"extractelement {vector}, {_typed(lane, I64)}")
+        return self.compute(vector.type.scalar, f"extractelement {vector}, {_typed(lane, I64)}")
 
     # Memory
 
@@ -260,7 +279,7 @@ class Function:
         if offset == 0:
             return pointer
         offset = _typed(offset, I64)
-        return self.emit(PTR.vector(offset.type.lanes), f"getelementptr {element}, {pointer}, {offset}")
+        return self.compute(PTR.vector(offset.type.lanes), f"getelementptr {element}, {pointer}, {offset}")
 
     def load(self, type: Type, pointer: Value, align: int = 0, *, ordering: str = "") -> Value:
         """`align` defaults to the size of one lane. An `ordering` such as "acquire" makes the access atomic."""
@@ -307,8 +326,9 @@ class Function:
 
     def intrinsic(self, name: str, first: Value, *others: Operand) -> Value:
         """An intrinsic whose operands and result all have one type: "fma", "smin", "sqrt"..."""
-        operands = (_typed(other, first.type) for other in others)
-        return self.call(f"llvm.{name}.{first.type.suffix}", first.type, first, *operands)
+        operands = [first, *(_typed(other, first.type) for other in others)]
+        callee = self.module.declare(f"llvm.{name}.{first.type.suffix}", first.type, [x.type for x in operands])
+        return self.compute(first.type, f"call {first.type} {callee.text}({', '.join(map(str, operands))})")
 
     # Unstructured control flow
 
@@ -325,8 +345,11 @@ class Function:
     def branch(self, block: str) -> None:
         self._terminate(f"br label %{block}")
 
-    def branch_if(self, condition: Value, then: str, otherwise: str) -> None:
-        self._terminate(f"br {condition}, label %{then}, label %{otherwise}")
+    def branch_if(self, condition: Value, then: str, otherwise: str, likely: bool | None = None) -> None:
+        weights = (
+            "" if likely is None else f', !prof !{{!"branch_weights", i32 {2000**likely}, i32 {2000 ** (not likely)}}}'
+        )
+        self._terminate(f"br {condition}, label %{then}, label %{otherwise}{weights}")
 
     def ret(self, value: Operand | None = None) -> None:
         self._terminate("ret void" if value is None else f"ret {_typed(value, self.returns)}")
@@ -344,10 +367,8 @@ class Function:
 
     @contextmanager
     def if_(self, condition: Value, *, likely: bool | None = None) -> Iterator[None]:
-        if likely is not None:
-            condition = self.intrinsic("expect", condition, likely)
         then, after = self.new_block("then"), self.new_block("endif")
-        self.branch_if(condition, then, after)
+        self.branch_if(condition, then, after, likely)
         self.begin(then)
         yield
         self.begin(after)

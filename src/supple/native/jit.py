@@ -5,11 +5,13 @@ Code is position-independent, so the same object can be loaded here or linked in
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import os
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -21,7 +23,15 @@ _library_numbers = itertools.count()
 
 # llvmlite serialises every call into LLVM. A child that is forked in the middle of one could never take that lock.
 _llvm_lock = llvm.ffi.lib._lock._lock
-os.register_at_fork(before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release)
+_running: set[Future[Any]] = set()  # code generation that goes on outside that lock, and starts inside it
+
+
+def _before_fork() -> None:
+    _llvm_lock.acquire()
+    wait(_running.copy())
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release)
 
 
 @functools.cache
@@ -41,11 +51,37 @@ def compile_object(
 ) -> bytes:
     """Object code for `triple`, by default this machine's, and `cpu`, by default the architecture's baseline.
 
-    `optimize` runs the O2 pipeline, less the vectorisers and unrolling, which Supple does by itself.
+    `optimize` runs the O2 pipeline, less the vectorisers and unrolling, which Supple does by itself. A module that
+    `is_optimized` gets only a few quick passes.
     `quick` selects instructions and registers naively, in time that is linear in the size of a function.
     """
     with _prepared(module, triple, cpu, features, optimize, quick) as (machine, parsed):
         return bytes(machine.emit_object(parsed))
+
+
+def compile_objects(modules: Iterable[Module], triple: str, cpu: str, features: str, threads: int) -> list[bytes]:
+    """`compile_object` of each module. Other threads generate its code while this one makes the next module."""
+    # Modules in contexts of their own share nothing, so this one call needs no lock. It does not hold the GIL either.
+    library = llvm.ffi.lib
+    generate = library.LLVMPY_TargetMachineEmitToMemory._cfn
+    jobs = []
+    with ExitStack() as resources, ThreadPoolExecutor(threads, "supple-llvm") as pool:
+        for module in modules:
+            machine, parsed = resources.enter_context(_prepared(module, triple, cpu, features, True, False))
+            error = resources.enter_context(llvm.ffi.OutputString())
+            with _llvm_lock:
+                _running.add(job := pool.submit(generate, machine, parsed, 1, error))
+            job.add_done_callback(_running.discard)
+            jobs.append((job, error))
+        objects = []
+        for job, error in jobs:
+            if not (buffer := job.result()):
+                raise RuntimeError(str(error))
+            objects.append(
+                ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+            )
+            library.LLVMPY_DisposeMemoryBuffer(buffer)
+    return objects
 
 
 def compile_linked(modules: Sequence[Module], exported: Collection[str], triple: str, cpu: str, features: str) -> bytes:
@@ -125,12 +161,20 @@ def _prepared(
         with llvm.parse_assembly(_header(machine) + str(module), context) as parsed:
             parsed.verify()
             if optimize:
-                _optimize(parsed, machine)
+                (_clean_up if isinstance(module, Module) and module.is_optimized else _optimize)(parsed, machine)
             yield machine, parsed
 
 
 def _header(machine: Any) -> str:
     return f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
+
+
+def _clean_up(parsed: Any, machine: Any) -> None:
+    with llvm.create_pipeline_tuning_options() as options, llvm.create_pass_builder(machine, options) as builder:
+        with llvm.create_new_module_pass_manager() as manager:
+            for name in ("sccp", "sroa", "sccp", "aggressive_dce", "simplify_cfg"):
+                getattr(manager, f"add_{name}_pass")()
+            manager.run(parsed, builder)
 
 
 def _optimize(parsed: Any, machine: Any) -> None:

@@ -6,6 +6,7 @@ import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 _BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64, "ptr": 64}
 _SUFFIXES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64", "ptr": "p0"}
@@ -66,6 +67,8 @@ NULL = Value(PTR, "null")
 
 def constant(type: Type, value: int | float) -> Value:
     """`value` in every lane. Integers wrap and floats round to the type."""
+    if type is I64 and isinstance(value, int) and -(1 << 63) <= value < 1 << 63:  # most are indices
+        return Value(I64, f"{value:d}")
     scalar = type.scalar
     if scalar == PTR:
         text = f"inttoptr (i64 {value} to ptr)" if value else "null"
@@ -93,6 +96,7 @@ def quoted(data: bytes) -> str:
     return '"' + _UNSAFE_BYTE.sub(lambda match: b"\\%02X" % match[0][0], data).decode("ascii") + '"'
 
 
+@lru_cache(maxsize=1024)
 def symbol(name: str) -> Value:
     """The address of the function or global called `name`, which may be any text."""
     return Value(PTR, "@" + quoted(name.encode()))

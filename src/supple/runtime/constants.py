@@ -1,9 +1,10 @@
-"""Gives an executable's constant arrays their final home: one aligned mapping, on huge pages where there are any."""
+"""Gives an executable's constant arrays their final home: aligned mappings, on huge pages where there are any."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import mmap
 from collections.abc import Sequence
 from typing import Any
@@ -16,25 +17,50 @@ from supple.native.abi import Tensor as TensorRecord
 from supple.runtime.layouts import from_dlpack
 
 _HUGE_PAGE = 2 << 20
+_LARGEST_STEP = 256 << 20
+
+
+class _Mapping(mmap.mmap):
+    """Memory in which constants may stay."""
+
+
+class ConstantMemory:
+    """Hands out zeroed arrays that `place_constants` has no need to move. Pages that are never touched cost nothing."""
+
+    def __init__(self, expected_bytes: int = 0) -> None:
+        self._free, self._step = np.empty(0, np.uint8), expected_bytes
+
+    def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+        size = math.prod(shape) * dtype.itemsize
+        if max(size, 1) > len(self._free):
+            self._free = _map(max(size, self._step))
+            self._step = min(4 * len(self._free), _LARGEST_STEP)
+        array, self._free = self._free[:size], self._free[_aligned(size) :]
+        return array.view(dtype).reshape(shape)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def _must_move(constant: object) -> bool:
+    if not isinstance(constant, np.ndarray):
+        return False
+    owner = getattr(constant.base, "base", None)
+    is_placed = isinstance(getattr(owner, "obj", owner), _Mapping) and constant.ctypes.data % ALIGNMENT == 0
+    return not (is_placed and constant.flags.c_contiguous and not constant.flags.writeable)
 
 
 def place_constants(constants: list[Any]) -> None:
     """Replaces each array in the list by a dense, read-only copy, one by one, so that its source can be freed."""
-    starts, total = {}, 0
-    for index in range(len(constants)):
-        if isinstance(constants[index], np.ndarray):
-            starts[index] = total
-            total += -(-constants[index].nbytes // ALIGNMENT) * ALIGNMENT
-    if not starts:
-        return
-    memory = _map(total)
-    for index, start in starts.items():
-        source = constants[index]
-        placed = memory[start : start + source.nbytes].view(source.dtype.newbyteorder("=")).reshape(source.shape)
-        placed[...] = source
+    indices = [index for index in range(len(constants)) if _must_move(constants[index])]
+    total = sum(_aligned(constants[index].nbytes) for index in indices)
+    memory = ConstantMemory(total)
+    for index in indices:
+        placed = memory.allocate(constants[index].shape, constants[index].dtype.newbyteorder("="))
+        placed[...] = constants[index]
         placed.flags.writeable = False
         constants[index] = placed
-    del source
     if total >= _HUGE_PAGE:
         trim_heap()
 
@@ -49,7 +75,7 @@ def _map(size: int) -> np.ndarray[Any, Any]:
     # Small sets of constants stay on small pages, or each would hold 2 MB.
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE else ALIGNMENT
     try:
-        mapping = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE)
+        mapping = _Mapping(-1, size + alignment, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise SuppleMemoryError(f"cannot allocate {size} bytes for constants") from None
     if alignment == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -103,7 +103,7 @@ def _entry(nodes: Segment, part: Imported, weights: Sequence[int], options: Opti
 
     def build(function: Function) -> Entry:
         target = choose_target(options.target, [*inputs, *outputs])
-        executable = compiler.compile(Module({"main": function}), target=target, pipeline=options.pipeline)
+        executable = compiler.compile_for_calls(Module({"main": function}), target, options.pipeline)
         entry = with_copies(executable["main"], target, inputs, outputs)
         if any(isinstance(param.type, TensorType) for param in function.params):
             return entry

@@ -18,7 +18,7 @@ from supple.arith import Symbol
 from supple.errors import UnsupportedError
 from supple.kernel import cost
 from supple.kernel.bounds import check_bounds
-from supple.kernel.expr import Buffer, Var
+from supple.kernel.expr import Buffer, Index, Var
 from supple.kernel.reduction import lower_stages
 from supple.kernel.stmt import Allocate, Body, Evaluate, For, If, Kernel, Let, Prefetch, Stmt, Store, While
 from supple.kernel.vector_math import expand
@@ -36,21 +36,34 @@ from supple.kernel.walk import (
 )
 from supple.native import abi, jit
 from supple.native.builder import F32, F64, I32, I64, PTR, VOID, Function, Module, Value, constant
+from supple.runtime.cpus import usable_cpus
 from supple.targets.cpu.emit_expr import ExprEmitter, memory_type, register_type
 from supple.targets.cpu.machine import CPU
+from supple.targets.cpu.motion import KernelFunction
 
 _TASK_CYCLES = 4000  # enough to hide the cost of claiming a task
 _TASKS_PER_THREAD = 48
 _MOST_COPIES = 1024
+_LINES_PER_OBJECT = 1000  # enough to hide the cost of setting LLVM up
 
 
-def compile_kernels(kernels: Mapping[str, Kernel], cpu: CPU) -> bytes:
-    """An object file that exports each kernel under its key, with the calling convention of `native.abi`."""
-    return jit.compile_object(emit_kernels(kernels, cpu), cpu.triple, cpu.name, cpu.features)
+def compile_kernels(kernels: Mapping[str, Kernel], cpu: CPU) -> list[bytes]:
+    """Object files that between them export each kernel under its key, with the calling convention of `native.abi`."""
+
+    def parts() -> Iterator[Module]:
+        module = Module(is_optimized=True)
+        for name, kernel in kernels.items():
+            if module.lines >= _LINES_PER_OBJECT:
+                yield module
+                module = Module(is_optimized=True)
+            _emit_kernel(module, name, kernel, cpu)
+        yield module
+
+    return jit.compile_objects(parts(), cpu.triple, cpu.name, cpu.features, usable_cpus())
 
 
 def emit_kernels(kernels: Mapping[str, Kernel], cpu: CPU) -> Module:
-    module = Module()
+    module = Module(is_optimized=True)
     for name, kernel in kernels.items():
         _emit_kernel(module, name, kernel, cpu)
     return module
@@ -66,11 +79,14 @@ def _emit_kernel(module: Module, name: str, kernel: Kernel, cpu: CPU) -> None:
     # The body is a function of its own because only parameters can be declared free of aliases.
     buffer_type = (PTR, "noalias" if scheduled else "")
     types = [buffer_type if isinstance(param, Buffer) else I64 for param in params]
-    f = module.function(
-        f"{name}.body", I32, [PTR, (PTR, "noalias"), *types], linkage="internal", attributes=["noinline", *attributes]
+    body = lower_stages(check_bounds(kernel)).body
+    body = vectorize(body, cpu.lanes if scheduled else 1)
+    body = map_expressions(body, lambda value: rewrite(value, lambda node: expand(node, cpu.converts_float16)))
+    f = KernelFunction(
+        module, f"{name}.body", [PTR, (PTR, "noalias"), *types], ["noinline", *attributes], written_buffers(body)
     )
     member, private_memory, *words = f.parameters
-    emitter = _StmtEmitter(f, member, cpu)
+    emitter = _StmtEmitter(f, member, cpu, may_overlap=not scheduled)
     for param, word in zip(params, words, strict=True):
         emitter.names[param] = _scalar(f, word, param.dtype) if isinstance(param, Var) else word
     for buffer, offset in private.items():
@@ -78,13 +94,10 @@ def _emit_kernel(module: Module, name: str, kernel: Kernel, cpu: CPU) -> None:
     for buffer, offset in shared.items():
         emitter.names[buffer] = f.gep(emitter.member_field(abi.Member.SHARED, PTR), emitter.index(offset))
 
-    body = lower_stages(check_bounds(kernel)).body
-    body = vectorize(body, cpu.lanes if scheduled else 1)
-    body = map_expressions(body, lambda value: rewrite(value, lambda node: expand(node, cpu.converts_float16)))
     if scheduled and _can_share(body):
         emitter.team(body, None)
     else:
-        with emitter.first_member():
+        with emitter.first_member(body):
             emitter.body(body)
     f.ret(0)
 
@@ -140,8 +153,9 @@ class _StmtEmitter(ExprEmitter):
     copies = 1  # of the current statement, that the unrolled loops around it make
 
     @contextmanager
-    def first_member(self) -> Iterator[None]:
-        with self.f.if_(self.f.compare("eq", self.member_field(abi.Member.INDEX, I64), 0)), self.scope():
+    def first_member(self, body: Body) -> Iterator[None]:
+        is_first = self.f.compare("eq", self.member_field(abi.Member.INDEX, I64), 0)
+        with self.f.if_(is_first), self.f.region(written_buffers(body)):
             yield
 
     def team(self, body: Body, pending: _Access) -> _Access:
@@ -160,7 +174,7 @@ class _StmtEmitter(ExprEmitter):
                 pending = "all"
             elif _writes_shared(stmt):
                 self._barrier(None if pending == "first" else pending)
-                with self.first_member():
+                with self.first_member((stmt,)):
                     self.body((stmt,))
                 pending = "first"
             else:
@@ -189,10 +203,10 @@ class _StmtEmitter(ExprEmitter):
             claimed.set(f.call(claim, I64, self.member, tasks))
             return f.compare("sge", claimed.get(), 0)
 
-        with f.while_(next_task):
+        written = written_buffers(loop.body)
+        with f.region(written), f.while_(next_task):
             first, last = (f.binary("sdiv", f.mul(f.add(claimed.get(), end), extent), tasks) for end in (0, 1))
-            with f.for_range(f.add(start, first), f.add(start, last)) as steps, self.scope():
-                self.names[loop.index] = steps.index
+            with f.loop(f.add(start, first), f.add(start, last), written, may_be_empty=True) as self.names[loop.index]:
                 self.body(loop.body)
 
     def body(self, body: Body) -> None:
@@ -211,7 +225,7 @@ class _StmtEmitter(ExprEmitter):
                 case For() | While() | If():
                     self._control(stmt, self.body)
                 case Store(buffer, (offset,), value, mask):
-                    known = self.values(*expressions(stmt))
+                    known = self.values(*expressions(stmt)[isinstance(offset, Index) :])
                     pointer = self.address(buffer, offset, known)
                     self.store(buffer.dtype, pointer, known[value], None if mask is None else known[mask])
                 case Let(name, value):
@@ -224,7 +238,7 @@ class _StmtEmitter(ExprEmitter):
                         memory_type(buffer.dtype), max(buffer.size, 0) + 2 * self.cpu.lanes, 64
                     )
                 case Prefetch(buffer, offset):
-                    pointer = self.address(buffer, offset, self.values(offset))
+                    pointer = self.address(buffer, offset, {} if isinstance(offset, Index) else self.values(offset))
                     f.call("llvm.prefetch.p0", VOID, pointer, *(constant(I32, hint) for hint in (0, 2, 1)))
 
     def _may_unroll(self, steps: int) -> bool:
@@ -234,15 +248,16 @@ class _StmtEmitter(ExprEmitter):
         f = self.f
         match stmt:
             case For(index, inner):
-                with f.for_range(self.index(index.start or 0), self.index(index.stop or 0)) as steps, self.scope():
-                    self.names[index] = steps.index
+                start, stop = self.index(index.start or 0), self.index(index.stop or 0)
+                may_be_empty = not (isinstance(index.extent, int) and index.extent > 0)
+                with f.loop(start, stop, written_buffers(inner), may_be_empty) as self.names[index]:
                     emit(inner)
             case While(condition, inner):
-                with self.scope(), f.while_(lambda: self.value(condition)):
+                with f.region(written_buffers(inner)), f.while_(lambda: self.value(condition)):
                     emit(inner)
             case If(condition, then, otherwise):
                 with f.if_else(self.value(condition)) as branches:
-                    with branches.then, self.scope():
+                    with branches.then, f.region(written_buffers(then)):
                         emit(then)
-                    with branches.otherwise, self.scope():
+                    with branches.otherwise, f.region(written_buffers(otherwise)):
                         emit(otherwise)

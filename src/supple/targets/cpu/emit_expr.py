@@ -6,17 +6,14 @@ alignment is assumed, since a view may start at any byte.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from functools import partial, reduce
+from collections.abc import Hashable
+from functools import reduce
 
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
 from supple.kernel.cost import on_stack
 from supple.kernel.expr import Apply, Buffer, Cast, Checked, Const, Expr, Index, Lane, Load, Storage, Var
 from supple.kernel.scalar import constant_value
-from supple.kernel.walk import subexpressions
 from supple.native import abi
 from supple.native.builder import (
     F16,
@@ -29,14 +26,15 @@ from supple.native.builder import (
     I64,
     PTR,
     VOID,
-    Function,
     Type,
     Value,
     constant,
     poison,
     vector_constant,
 )
+from supple.nodes import post_order
 from supple.targets.cpu.machine import CPU
+from supple.targets.cpu.motion import KernelFunction
 
 _INTEGERS = {8: I8, 16: I16, 32: I32, 64: I64}
 _ERRORS = {
@@ -55,24 +53,31 @@ def register_type(dtype: str) -> Type:
     return I1 if dtype == "bool" else memory_type(dtype)
 
 
-class ExprEmitter:
-    """Emits into `f`. `names` holds the address of each buffer in scope, and the value of each symbol and variable."""
+def _operands(node: Expr) -> tuple[Expr, ...]:
+    return node.operands[1:] if isinstance(node, Load) and isinstance(node.indices[0], Index) else node.operands
 
-    def __init__(self, f: Function, member: Value, cpu: CPU) -> None:
-        self.f, self.member, self.cpu = f, member, cpu
+
+class ExprEmitter:
+    """Emits into `f`. `names` holds the address of each buffer, and the value of each symbol and variable."""
+
+    def __init__(self, f: KernelFunction, member: Value, cpu: CPU, may_overlap: bool) -> None:
+        self.f, self.member, self.cpu, self.may_overlap = f, member, cpu, may_overlap
         self.names: dict[Hashable, Value] = {}
         self.unrolled: dict[Symbol, int] = {}
+        self._orders: dict[tuple[Expr, ...], list[Expr]] = {}  # each copy of an unrolled loop asks again
 
     def member_field(self, field: abi.Member, type_: Type) -> Value:
         return self.f.load(type_, self.f.gep(self.member, field * abi.WORD))
 
     def widen(self, value: Value, lanes: int) -> Value:
-        return value if value.type.lanes == lanes else self._once(self.f.splat, value, lanes)
+        return value if value.type.lanes == lanes else self.f.splat(value, lanes)
 
     def values(self, *roots: Expr) -> dict[Expr, Value]:
-        """Emits every node once. Nothing is kept between statements, since a store may change what a load gives."""
+        """Emits every node, but for the offsets that `address` works out by itself."""
+        if roots not in self._orders:
+            self._orders[roots] = list(post_order(roots, _operands))
         known: dict[Expr, Value] = {}
-        for node in subexpressions(*roots):
+        for node in self._orders[roots]:
             known[node] = self._node(node, known)
         return known
 
@@ -110,81 +115,90 @@ class ExprEmitter:
         raise AssertionError(f"{node} is left after lowering")
 
     def index(self, dim: Dim) -> Value:
-        value = self._index(dim)
-        return constant(I64, value) if isinstance(value, int) else value
+        variable, offset = self._split(dim)
+        if variable is None:
+            return constant(I64, offset)
+        return self.f.add(variable, offset) if offset else variable
 
-    def _index(self, dim: Dim) -> Value | int:
+    def _split(self, dim: Dim) -> tuple[Value | None, int]:
+        """The part that is known only at run time, and the constant, in which the copies of a loop differ."""
         if isinstance(dim, int):
-            return dim
-        if isinstance(dim, Symbol):
-            return self.unrolled[dim] if dim in self.unrolled else self.names[dim]
-        if isinstance(dim, arith.Binary):
-            if dim.symbols <= self.unrolled.keys() and not arith.symbols(dim.right):
-                return int(arith.evaluate(dim, self.unrolled))
-            a, b = self.index(dim.left), self.index(dim.right)
-            if isinstance(dim, arith.Min | arith.Max):
-                return self._once(self.f.intrinsic, "smin" if isinstance(dim, arith.Min) else "smax", a, b)
-            signed = not (arith.prove_le(0, dim.left) and arith.prove_le(0, dim.right))
-            return self._once(self._divide, "floordiv" if isinstance(dim, arith.FloorDiv) else "floormod", signed, a, b)
-        # Constants are added last, so that the copies of an unrolled loop share everything else.
-        offset, parts = 0, list[Value]()
+            return None, dim
+        offset, parts = 0, []
         for monomial, scale in arith.terms(dim):
-            factors = [self._index(atom) for atom in monomial]
-            scale *= math.prod(factor for factor in factors if isinstance(factor, int))
-            variable = [factor for factor in factors if isinstance(factor, Value)]
-            offset += 0 if variable else scale
-            if variable and scale:
-                parts.append(
-                    reduce(partial(self._once, self.f.mul), [*variable, *[constant(I64, scale)] * (scale != 1)])
-                )
-        return (
-            reduce(partial(self._once, self.f.add), [*parts, *[constant(I64, offset)] * bool(offset)])
-            if parts
-            else offset
-        )
+            factors = []
+            for atom in monomial:
+                if isinstance(factor := self._atom(atom), int):
+                    scale *= factor
+                else:
+                    factors.append(factor)
+            if not factors:
+                offset += scale
+            elif scale:
+                parts.append((tuple(factors), scale))
+        if not parts:
+            return None, offset
+        f, key = self.f, tuple(parts)
+        if key not in f.known:
+            # What varies least comes first, so that it can leave the inner loops.
+            products = (
+                reduce(f.mul, sorted([*xs, *[constant(I64, scale)] * (scale != 1)], key=f.depth)) for xs, scale in parts
+            )
+            f.remember(key, reduce(f.add, sorted(products, key=f.depth)))
+        return f.known[key], offset
 
-    def _once(self, emit: Callable[..., Value], *operands: Hashable) -> Value:
-        """Emits a pure operation, unless its result is in scope. LLVM would merge them too, but more slowly."""
-        key = (emit.__name__, *operands)
-        if key not in self.names:
-            self.names[key] = emit(*operands)
-        return self.names[key]
-
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        """Forgets the values of a block that the code after it may not have been through."""
-        outer = dict(self.names)
-        yield
-        self.names = outer
+    def _atom(self, atom: arith.Sym) -> Value | int:
+        if isinstance(atom, Symbol):
+            return self.unrolled[atom] if atom in self.unrolled else self.names[atom]
+        assert isinstance(atom, arith.Binary)
+        if atom.symbols <= self.unrolled.keys() and not arith.symbols(atom.right):
+            return int(arith.evaluate(atom, self.unrolled))
+        a, b = self.index(atom.left), self.index(atom.right)
+        if isinstance(atom, arith.Min | arith.Max):
+            return self.f.intrinsic("smin" if isinstance(atom, arith.Min) else "smax", a, b)
+        is_quotient = isinstance(atom, arith.FloorDiv)
+        signed = not (arith.prove_le(0, atom.left) and arith.prove_le(0, atom.right))
+        if not signed and isinstance(atom.right, int):
+            return self.f.binary("udiv" if is_quotient else "urem", a, b)
+        return self._divide("floordiv" if is_quotient else "floormod", signed, a, b)
 
     # Memory
 
     def address(self, buffer: Storage, offset: Expr, known: dict[Expr, Value]) -> Value:
         """A pointer, or a vector of them if the offset has lanes."""
-        pointer, element = self.names[buffer], memory_type(buffer.dtype)
+        f, pointer, element = self.f, self.names[buffer], memory_type(buffer.dtype)
+        if isinstance(offset, Index):
+            variable, fixed = self._split(offset.value)
+            return f.gep(pointer if variable is None else f.gep(pointer, variable, element), fixed, element)
         if isinstance(offset, Apply) and offset.op == "add" and offset.args[0].lanes < offset.lanes:
-            pointer, offset = self.f.gep(pointer, known[offset.args[0]], element), offset.args[1]
-        return self._once(self.f.gep, pointer, known[offset], element)
+            pointer, offset = f.gep(pointer, known[offset.args[0]], element), offset.args[1]
+        return f.gep(pointer, known[offset], element)
+
+    def _read(self, buffer: Storage, type_: Type, pointer: Value) -> Value:
+        return self.f.load(type_, pointer, 1) if self.may_overlap else self.f.read(buffer, type_, pointer)
 
     def _load(self, node: Load, known: dict[Expr, Value]) -> Value:
         f, type_ = self.f, memory_type(node.dtype).vector(node.lanes)
-        pointer = self.address(node.buffer, node.indices[0], known)
         mask = None if node.mask is None else known[node.mask]
-        align, zero = constant(I32, 1), constant(type_, 0)
         if node.width < node.lanes and mask is None:
-            value = self._gather(node, type_, pointer, known)
-        elif mask is None:
-            value = f.load(type_, pointer, 1)
+            value = self._gather(node, type_, known)
+            return f.compare("ne", value, 0) if node.dtype == "bool" else value
+        pointer = self.address(node.buffer, node.indices[0], known)
+        if mask is None:
+            value = self._read(node.buffer, type_, pointer)
         elif node.width < node.lanes:
             pointers, mask = self.widen(pointer, node.lanes), self.widen(mask, node.lanes)
+            align, zero = constant(I32, 1), constant(type_, 0)
             value = f.call(f"llvm.masked.gather.{type_.suffix}.v{node.lanes}p0", type_, pointers, align, mask, zero)
         elif mask.type.lanes > 1:
             value = self._masked_load(type_, pointer, mask)
         else:
-            value = f.load(type_, f.select(mask, pointer, f.module.data(bytes(16 * self.cpu.lanes), 8)), 1)
+            value = self._read(
+                node.buffer, type_, f.select(mask, pointer, f.module.data(bytes(16 * self.cpu.lanes), 8))
+            )
         return f.compare("ne", value, 0) if node.dtype == "bool" else value
 
-    def _gather(self, node: Load, type_: Type, pointers: Value, known: dict[Expr, Value]) -> Value:
+    def _gather(self, node: Load, type_: Type, known: dict[Expr, Value]) -> Value:
         f, lanes = self.f, node.lanes
         match node.indices[0]:
             case Apply("add", (first, Lane(offsets))) if first.lanes == 1:
@@ -199,16 +213,17 @@ class ExprEmitter:
                 ):
                     starts = [end - (end + int(at)) % lanes for end in (min(offsets), max(offsets))]
                 if starts[0] <= starts[1] and all(x < starts[0] + lanes or x >= starts[1] for x in offsets):
-                    low, high = (f.load(type_, f.gep(base, start, type_.scalar), 1) for start in starts)
+                    low, high = (self._read(node.buffer, type_, f.gep(base, start, type_.scalar)) for start in starts)
                     picks = [x - starts[0] if x < starts[0] + lanes else x - starts[1] + lanes for x in offsets]
                     return f.shuffle(low, high, picks)
                 places = [f.gep(base, offset, type_.scalar) for offset in offsets]
             case _:
+                pointers = self.address(node.buffer, node.indices[0], known)
                 places = [f.extract(pointers, lane) for lane in range(lanes)]
         # Scalar loads beat the gather instruction on most processors.
         value = poison(type_)
         for lane, place in enumerate(places):
-            value = f.insert(value, f.load(type_.scalar, place, 1), lane)
+            value = f.insert(value, self._read(node.buffer, type_.scalar, place), lane)
         return value
 
     def _masked_load(self, type_: Type, pointer: Value, mask: Value) -> Value:
@@ -240,13 +255,14 @@ class ExprEmitter:
     def _check(self, node: Checked, known: dict[Expr, Value]) -> None:
         f, lanes = self.f, node.condition.lanes
         failed = f.cast("bitcast", f.not_(known[node.condition]), Type(f"i{lanes}"))
-        with f.if_(f.compare("ne", failed, 0), likely=False):
+        with f.if_(f.compare("ne", failed, 0), likely=False), f.region():
             first = f.call("llvm.cttz.i64", I64, f.cast("zext", failed, I64), constant(I1, 0))
             details = [known[x] if x.lanes == 1 else f.extract(known[x], first) for x in node.details]
             template = "{int}".join(map(abi.escape, node.message.split("{}", len(details))))
             arguments: list[Value | int] = [_ERRORS[node.error], f.module.string(template), *details, 0, 0]
             f.call(self.member_field(abi.Member.FAIL, PTR), VOID, self.member, *arguments[:4])
             f.ret(0)
+        f.mark_check()
 
     # Arithmetic
 
@@ -268,7 +284,7 @@ class ExprEmitter:
             # Through a signed integer that holds every value of `dtype`. Out of range gives some value, not poison.
             wide = (I64 if dtype in ("int64", "uint32", "uint64") else I32).vector(lanes)
             whole = f.cast("fptoui" if dtype == "uint64" else "fptosi", value, wide)
-            return f.cast("trunc", f.emit(wide, f"freeze {whole}"), type_)
+            return f.cast("trunc", f.compute(wide, f"freeze {whole}"), type_)
         return f.cast("trunc" if narrows else "sext" if signed else "zext", value, type_)
 
     def _float(self, op: str, args: tuple[Expr, ...], operands: list[Value]) -> Value:
@@ -277,7 +293,7 @@ class ExprEmitter:
             case "add" | "sub" | "mul" | "div", [a, b]:
                 return f.binary(f"f{op}", a, b)
             case "neg", [a]:
-                return f.emit(a.type, f"fneg {a}")
+                return f.compute(a.type, f"fneg {a}")
             case "eq" | "ne" | "lt" | "le", [a, b]:
                 return f.compare("une" if op == "ne" else f"o{op}", a, b)
             case "min" | "max", [a, b]:

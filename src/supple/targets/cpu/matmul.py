@@ -162,7 +162,7 @@ class _Schedule:
         panel = (self.blocking.slice_depth, *(axis.extent for axis in inner), self.width)
         shape = (self.g.extent, self.column_blocks, self.slices, self.blocking.panels, *panel)
         packed = Buffer(self.loops.names.fresh(f"{load.buffer.name}_packed"), shape, load.dtype)
-        return Packing(packed, load, (self.g, first, *inner, self.n), partial(_arrange, shape), partial(_locate, shape))
+        return Packing(packed, load, (self.g, first, *inner, self.n), _arrange, partial(_locate, shape))
 
     def _packed(self, panel: Sequence[Dim], k: Sequence[Dim], column: Dim) -> list[Expr]:
         """The factors of the right operand, from their packed forms."""
@@ -337,16 +337,24 @@ class _Schedule:
             finish(row, column, block.sums[row, column])
 
 
-def _arrange(shape: Sequence[Dim], values: Array) -> Array:
-    """From (batch, *sum, column) to (batch, column block, slice, panel, *sum within the slice, column), padded."""
-    batch, blocks, slices, panels, steps, *inner, width = map(guess, shape)
-    padded_shape = (batch, slices * steps, *inner, blocks * panels * width)
-    if values.shape != padded_shape:
-        padded = np.zeros_like(values, shape=padded_shape)  # in the order of the source, so that copying streams
-        padded[tuple(map(slice, values.shape))] = values
-        values = padded
-    blocked = values.reshape(batch, slices, steps, *inner, blocks, panels, width)
-    return np.ascontiguousarray(np.moveaxis(blocked, (-3, -2), (1, 3)))
+def _arrange(values: Array, packed: Array) -> None:
+    """From (batch, *sum, column) to (batch, column block, slice, panel, *sum within the slice, column)."""
+    blocked = np.moveaxis(packed, (1, 3), (-3, -2))
+    batch, _, steps, *inner, _, panels, width = blocked.shape
+
+    def runs(extent: int, size: int) -> list[tuple[slice, slice, int]]:
+        """The whole pieces, and the last if it is short: which they are, what they hold, and how many."""
+        whole = extent // size
+        last = [(slice(whole, None), slice(whole * size, None), 1)] * (extent % size > 0)
+        return [(slice(whole), slice(whole * size), whole), *last]
+
+    for slices, ks, depth in runs(values.shape[1], steps):
+        for blocks, columns, count in runs(values.shape[-1], panels * width):
+            part, shape = values[:, ks, ..., columns], (batch, depth * steps, *inner, count * panels * width)
+            if part.shape != shape:
+                part, short = np.zeros_like(part, shape=shape), part
+                part[tuple(map(slice, short.shape))] = short
+            blocked[:, slices, ..., blocks, :, :] = part.reshape(batch, depth, steps, *inner, count, panels, width)
 
 
 def _locate(shape: Sequence[Dim], point: Sequence[Expr]) -> tuple[Expr, ...]:

@@ -3,27 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
+from supple import arith, dtypes
 from supple.arith import Symbol
 from supple.kernel.evaluate import Array, evaluate
 from supple.kernel.expr import Buffer, Expr, Load, Storage
 from supple.kernel.patterns import Contraction, operand_load
 from supple.kernel.walk import symbols_in
+from supple.runtime.constants import ConstantMemory
 
 
 @dataclass(frozen=True)
 class Packing:
-    """`buffer` holds what `arrange` makes of the values of `source` over `axes`."""
+    """`arrange` takes the values of `source` over `axes`, and writes `buffer`, which starts as zeros."""
 
     buffer: Buffer
     source: Load
     axes: tuple[Symbol, ...]
-    arrange: Callable[[Array], Array]
+    arrange: Callable[[Array, Array], None]
     locate: Callable[[Sequence[Expr]], tuple[Expr, ...]] | None = None  # where a point of `axes` lies in `buffer`
 
-    def pack(self, constant: Array) -> Array:
-        return self.arrange(evaluate(self.source, self.axes, {self.source.buffer: constant}))
+
+class Packer:
+    """Packs constants straight into their final memory, on other threads. They are complete once `finish` returns."""
+
+    def __init__(self, pool: Executor) -> None:
+        self._pool, self._memory = pool, ConstantMemory()
+        self._jobs: list[Future[None]] = []
+
+    def pack(self, packing: Packing, constant: Array) -> Array:
+        shape = [arith.evaluate(size, {}) for size in packing.buffer.shape]
+        packed = self._memory.allocate(shape, dtypes.to_numpy(packing.buffer.dtype))
+        values = evaluate(packing.source, packing.axes, {packing.source.buffer: constant})
+        self._jobs.append(self._pool.submit(packing.arrange, values, packed.view()))
+        packed.flags.writeable = False
+        return packed
+
+    def finish(self) -> None:
+        for job in self._jobs:
+            job.result()
 
 
 def is_packable(factor: Expr, form: Contraction, constants: Collection[Storage]) -> bool:

@@ -7,6 +7,7 @@ that was written by hand also stays as it is, for calls whose arguments overlap.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from supple.ir.expr import Binding, Call, Constant, Expr, Global, Tuple
@@ -26,11 +27,12 @@ from supple.kernel.stmt import Allocate, Kernel, Stage
 from supple.kernel.walk import map_expressions, names_in, read_buffers, written_buffers
 from supple.nodes import Names
 from supple.ops.calls import call_tir
+from supple.runtime.cpus import usable_cpus
 from supple.target import Target
 from supple.targets.cpu.attention import schedule_attention
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.matmul import choose_form, schedule_contraction
-from supple.targets.cpu.packing import Packing
+from supple.targets.cpu.packing import Packer, Packing
 from supple.targets.cpu.rows import row_axes, schedule_rows, schedule_stage
 from supple.targets.cpu.tables import share_tables
 from supple.targets.cpu.winograd import Winograd, schedule_winograd
@@ -81,8 +83,8 @@ def _fused(kernel: Kernel) -> Kernel:
 
 
 class _Scheduler:
-    def __init__(self, module: Module, cpu: CPU) -> None:
-        self.cpu, self.originals = cpu, module.kernels
+    def __init__(self, module: Module, cpu: CPU, packer: Packer) -> None:
+        self.cpu, self.originals, self.packer = cpu, module.kernels, packer
         self.names = Names(module.functions)
         self.kernels: dict[str, Kernel] = {}
         self.variants: dict[tuple[str, tuple[Buffer, ...]], tuple[str, list[Packing]]] = {}
@@ -115,7 +117,7 @@ class _Scheduler:
     def pack(self, packing: Packing, source: Expr) -> Constant:
         assert isinstance(source, Constant)
         if (packing, source) not in self.packed:
-            self.packed[packing, source] = Constant(packing.pack(source.data), source.vdevice)
+            self.packed[packing, source] = Constant(self.packer.pack(packing, source.data), source.vdevice)
         return self.packed[packing, source]
 
 
@@ -130,8 +132,10 @@ def _fits(arg: Expr, buffer: Buffer) -> bool:
 
 def schedule_kernels(module: Module, target: Target) -> Module:
     """Schedules the module's kernels for the CPU that `target` names."""
-    scheduler = _Scheduler(module, CPU.from_target(target))
-    module = map_bindings(module, scheduler.call).with_functions(scheduler.kernels)
+    with ThreadPoolExecutor(usable_cpus(), "supple-pack") as pool:
+        scheduler = _Scheduler(module, CPU.from_target(target), Packer(pool))
+        module = map_bindings(module, scheduler.call).with_functions(scheduler.kernels)
+        scheduler.packer.finish()
     module = without_unused_functions(share_tables(module, scheduler.packed))
     guarded = {
         name: kernel.with_attr("when_disjoint", scheduler.variant(name)[0])

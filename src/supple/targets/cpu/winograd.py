@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -84,6 +84,7 @@ class Winograd:
         return Winograd(stage, form, y, x, dy, dx, c, size) if pays else None
 
 
+@cache
 def _matrices(size: int) -> tuple[Array, Array]:
     """The transforms of the inputs and of the weights. Row 0 is for the point 0, and the last for infinity."""
     points = [0.0, *(sign * point for point in _POINTS[size] for sign in (1, -1))]
@@ -148,13 +149,14 @@ def _in_two_dimensions(
                 write(i, at, vector * lanes + lane, value)
 
 
-def _arrange(size: int, shape: tuple[int, ...], weights: Array) -> Array:
+def _arrange(size: int, weights: Array, packed: Array) -> None:
     """From (dy, dx, channel, column) to (column block, point, panel, channel, column)."""
-    blocks, points, panels, channels, width = shape
+    blocks, points, panels, channels, width = packed.shape
     matrix = _matrices(size)[1]
-    padded = np.zeros((points, channels, blocks * panels * width), np.float32)
-    padded[..., : weights.shape[-1]] = np.tensordot(np.kron(matrix, matrix), weights.reshape(9, channels, -1), 1)
-    return np.ascontiguousarray(padded.reshape(points, channels, blocks, panels, width).transpose(2, 0, 3, 1, 4))
+    if missing := blocks * panels * width - weights.shape[-1]:
+        weights = np.pad(weights, [(0, 0)] * 3 + [(0, missing)])
+    taps = weights.reshape(3, 3, channels, blocks, panels, width).transpose(3, 0, 1, 4, 2, 5).reshape(blocks, 9, -1)
+    np.matmul(np.kron(matrix, matrix).astype(np.float32), taps, out=packed.reshape(blocks, points, -1))
 
 
 def schedule_winograd(loops: Loops, conv: Winograd, cpu: CPU) -> Packing:
@@ -237,4 +239,4 @@ def schedule_winograd(loops: Loops, conv: Winograd, cpu: CPU) -> Packing:
                     store(loops, replace(conv.stage, value=finished), at)
 
     assert isinstance(form.right, Load)
-    return Packing(packed, form.right, (conv.dy, conv.dx, c, n), partial(_arrange, size, packed_shape))
+    return Packing(packed, form.right, (conv.dy, conv.dx, c, n), partial(_arrange, size))

@@ -190,6 +190,11 @@ def fma(a: nodes.Operand, b: nodes.Operand, addend: nodes.Operand) -> nodes.Expr
     return apply("fma", a, b, addend)
 
 
+def multiply_add(a: nodes.Expr, b: nodes.Expr, addend: nodes.Expr) -> nodes.Expr:
+    """`a * b + addend` of any dtype, for a dot product."""
+    return fma(a, b, addend) if dtypes.is_float(addend.dtype) else addend + a * b
+
+
 def checked(
     value: nodes.Expr, condition: nodes.Expr, error: nodes.ErrorKind, message: str, *details: nodes.Operand
 ) -> nodes.Expr:

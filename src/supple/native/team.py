@@ -39,7 +39,8 @@ class Seat(IntEnum):
 
     TEAM = len(Member)
     TURN = len(Member) + 1  # which cursor is in use; in a team of one, the next task
-    WORDS = len(Member) + 2
+    HAS_CLAIMED = len(Member) + 2  # its one task, of a loop with no more tasks than members
+    WORDS = len(Member) + 3
 
 
 # Shared by all teams: sleeping at a barrier is rare, and a needless wake-up is harmless.
@@ -51,6 +52,7 @@ def run_member(f: Body, team: Value, index: Value, size: Value) -> None:
     member = f.alloca(I64, Seat.WORDS)
     private = f.gep(f.pointer(team, Team.PRIVATE), f.mul(index, f.word(team, Team.PRIVATE_BYTES)))
     f.fill(member, {Member.INDEX: index, Member.TEAM_SIZE: size, Seat.TEAM: team, Seat.TURN: 0})
+    f.set(member, Seat.HAS_CLAIMED, 0)
     f.fill(member, {Member.PRIVATE: private, Member.SHARED: f.pointer(team, Team.SHARED)})
     for field, service in ((Member.BARRIER, _barrier), (Member.CLAIM, _claim), (Member.FAIL, _fail)):
         f.set(member, field, service.address(f.module))
@@ -88,6 +90,10 @@ def _claim(f: Body, member: Value, count: Value) -> None:
         task = f.word(member, Seat.TURN)
         f.set(member, Seat.TURN, f.add(task, 1))
         f.ret(f.select(f.compare("slt", task, count), task, -1))
+    with f.if_(f.compare("sle", count, size)):  # nothing is left to steal, so no cache line needs to change hands
+        is_done = f.or_(f.compare("sge", index, count), f.differ(f.word(member, Seat.HAS_CLAIMED), 0))
+        f.set(member, Seat.HAS_CLAIMED, f.cast("zext", f.not_(is_done), I64))
+        f.ret(f.select(is_done, -1, index))
     with f.each(f.intrinsic("smin", size, 1 + _VICTIMS)) as distance:
         owner = f.binary("urem", f.add(index, distance), size)
         start, stop = (f.binary("sdiv", f.mul(count, bound), size) for bound in (owner, f.add(owner, 1)))

@@ -16,6 +16,7 @@ from supple.ir.types import TensorType
 from supple.kernel.scalar import cast
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.matmul import Blocking
+from supple.targets.cpu.tile import Tile
 
 # The widths stand for NEON's and AVX-512's tiles on any CPU, and the core counts for other ways to divide the work.
 TARGETS = ["llvm", "llvm -vector-width=512 -num-cores=64", "llvm -vector-width=128 -num-cores=1"]
@@ -211,8 +212,9 @@ def test_padding_that_hides_half_of_a_vector(dtype, target):
 @pytest.mark.parametrize("rows, depth, columns", [(128, 384, 384), (128, 3072, 768), (16, 768, 3072), (3136, 64, 64)])
 def test_a_product_keeps_any_number_of_cores_busy(rows, depth, columns, cores):
     cpu = CPU.from_target(supple.Target(f"llvm -num-cores={cores}"))
-    blocking = Blocking.choose(cpu, "float32", 1, rows, columns, [depth], is_packed=True)
-    tiles, panels = math.ceil(rows / blocking.tile.height), math.ceil(columns / blocking.tile.width)
+    tile = Tile.choose(cpu, "float32", rows, columns)
+    blocking = Blocking.choose(cpu, tile, 1, rows, columns, [depth], is_packed=True)
+    tiles, panels = math.ceil(rows / tile.height), math.ceil(columns / tile.width)
     row_blocks = math.ceil(tiles / blocking.tiles)
     tasks = row_blocks * math.ceil(panels / blocking.panels)
     longest = math.ceil(tasks / cores) * math.ceil(tiles / row_blocks) * blocking.panels

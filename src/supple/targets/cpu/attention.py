@@ -23,21 +23,25 @@ from supple.kernel.loops import Loops
 from supple.kernel.patterns import Attention
 from supple.kernel.reduction import reduce_across, reduce_along, store
 from supple.kernel.scalar import apply, as_expr, fma, select
-from supple.kernel.stmt import Stage
+from supple.kernel.stmt import Prefetch, Stage
 from supple.kernel.vector_math import exp_of_non_positive
-from supple.kernel.walk import reductions, replace_nodes, substitute, symbols_in
+from supple.kernel.walk import reductions, replace_nodes, split_offset, substitute, symbols_in
 from supple.nodes import post_order
 from supple.targets.cpu.machine import CPU
-from supple.targets.cpu.tile import RowTiles, Tile, guess, multiply, named, task_index
+from supple.targets.cpu.product import load_of
+from supple.targets.cpu.tile import LINE_BYTES, RowTiles, Tile, guess, multiply, named, task_index
 from supple.targets.cpu.transpose import transpose
 
 _MOST_QUERIES = 256  # in a task
 _TASKS_PER_CORE = 6
+_KEYS_AHEAD = 16
 
 
 def schedule_attention(loops: Loops, stage: Stage, form: Attention, cpu: CPU) -> None:
-    stage, g = merge_axes(stage, form.batch + form.queries[:-1], "batch")
-    stage, i = merge_axes(stage, form.queries[-1:], "query")
+    # Heads that share their keys are an axis of the queries too, but the lanes take the longest.
+    *heads, positions = [(axis,) for axis in sorted(form.queries, key=lambda axis: guess(axis.extent))] or [()]
+    stage, g = merge_axes(stage, sum(heads, form.batch), "batch")
+    stage, i = merge_axes(stage, positions, "query")
     stage, e = merge_axes(stage, form.features, "feature")
     merged = Attention.match(stage)
     assert merged is not None
@@ -55,6 +59,9 @@ def _query_by_query(loops: Loops, stage: Stage, form: Attention, axes: tuple[Sym
     with task_index(loops, (g.extent, i.extent)) as (batch, query):
         at = {g: batch, i: query}
         with loops.loop("j", j.extent) as key:
+            # A cache is read from memory, and so is fetched in two streams: the values, and the keys further on.
+            _prefetch_row(loops, substitute(form.value, {**at, j: key}), e)
+            _prefetch_row(loops, substitute(form.key, {**at, j: key + _KEYS_AHEAD}), form.dot.axes[0])
             loops.store(weights, key, reduce_along(loops, substitute(form.dot, {**at, j: key}), cpu.lanes))
         with loops.loop("j", j.extent, "vectorized") as key:
             loops.store(weights, key, substitute(replace_nodes(form.logit, {form.dot: weights[j]}), {**at, j: key}))
@@ -71,6 +78,15 @@ def _query_by_query(loops: Loops, stage: Stage, form: Attention, axes: tuple[Sym
         )
         with loops.loop("e", arith.ceildiv(e.extent, slots)) as block:
             reduce_across(loops, row, block * slots, arith.minimum(slots, e.extent - block * slots), slots, widen=False)
+
+
+def _prefetch_row(loops: Loops, factor: Expr, axis: Symbol) -> None:
+    load = load_of(factor)
+    offset, per_line = split_offset(load.buffer, load.indices)[0], LINE_BYTES // dtypes.itemsize(load.dtype)
+    if isinstance(load.buffer, Buffer) and arith.stride_in(offset, axis) == 1:
+        lines = arith.ceildiv(axis.extent, per_line)
+        with loops.loop("line", lines, "unrolled" if arith.prove_le(lines, 16) else "serial") as line:
+            loops.emit(Prefetch(load.buffer, Index(arith.substitute(offset, {axis: line * per_line}))))
 
 
 class _Schedule:

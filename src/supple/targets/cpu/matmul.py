@@ -4,42 +4,33 @@ A task is a block of rows by a few panels, a panel being the columns of one tile
 the slice of one panel stays in the first-level cache while the rows stream past it from the second. The sums wait in
 scratch memory, and the epilogue (whatever the stage does with them) runs over the finished block.
 
-Constant weights are packed at compile time in the order in which tasks read them, and each tile prefetches a share of
-the next panel. Any other right operand is packed as it is needed. Weights of a narrower type, scaled or not, stay so in
-memory: a few rows widen them in registers, and more rows once for each panel. The order of the sum does not depend on
-the number of threads.
+Each tile prefetches a share of the next slice of packed weights. Narrow weights widen once for each slice of a panel,
+and a right operand that is no constant is packed as it is needed. The order of the sum does not depend on the number
+of threads.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 
-import numpy as np
-
 from supple import arith, dtypes
-from supple.arith import Dim, Symbol
-from supple.kernel.axes import merge_axes, merge_contiguous, split_axes, stride
-from supple.kernel.evaluate import Array
+from supple.arith import Dim
+from supple.kernel.axes import split_axes, stride
 from supple.kernel.expr import Buffer, Expr, Index, Load, Storage
 from supple.kernel.loops import Loops
-from supple.kernel.patterns import Contraction, operand_load
-from supple.kernel.reduction import store
-from supple.kernel.scalar import apply, as_expr, cast, const, select
+from supple.kernel.patterns import Contraction
+from supple.kernel.scalar import apply, as_expr, const, select
 from supple.kernel.stmt import Prefetch, Stage
-from supple.kernel.walk import loads, replace_nodes, split_offset, substitute, symbols_in
+from supple.kernel.walk import loads, replace_nodes, split_offset
 from supple.targets.cpu.machine import CPU
+from supple.targets.cpu.matvec import schedule_few_rows
 from supple.targets.cpu.packing import Packing, is_packable
-from supple.targets.cpu.tile import LINE_BYTES, RowTiles, Tile, guess, multiply, prefetch_next_panel, task_index
+from supple.targets.cpu.product import Product, load_of
+from supple.targets.cpu.tile import LINE_BYTES, RowTiles, Tile, guess, multiply, prefetch_panel, task_index
 from supple.targets.cpu.transpose import transpose
-
-
-def _load(factor: Expr) -> Load:
-    load = operand_load(factor)
-    assert load is not None
-    return load
 
 
 def choose_form(stage: Stage, constants: Collection[Storage], cpu: CPU) -> tuple[Stage, bool] | None:
@@ -51,8 +42,10 @@ def choose_form(stage: Stage, constants: Collection[Storage], cpu: CPU) -> tuple
         form = Contraction.match(stage, swapped, scaled=True)
         if form is None or not form.columns:
             return math.inf
-        rows, columns, depth = (guess(arith.product(x.extent for x in axes)) for axes in _groups(form)[1:])
-        right, last = _load(form.right), form.columns[-1]
+        rows, columns, depth = (
+            guess(arith.product(x.extent for x in axes)) for axes in (form.rows, form.columns, form.product.axes)
+        )
+        right, last = load_of(form.right), form.columns[-1]
         is_packed = is_packable(form.right, form, constants)
         if form.scale is not None and not (is_packed and is_packable(form.scale, form, constants)):
             return math.inf
@@ -68,24 +61,19 @@ def choose_form(stage: Stage, constants: Collection[Storage], cpu: CPU) -> tuple
     return None if time(swapped) == math.inf else (stage, swapped)
 
 
-def _groups(form: Contraction) -> list[tuple[Symbol, ...]]:
-    return [form.batch, form.rows, form.columns, form.product.axes]
-
-
 @dataclass(frozen=True)
 class Blocking:
     """How a product is cut up. The first axis of the sum is cut into slices."""
 
-    tile: Tile
     slice_depth: int
     panels: int  # in a task
     tiles: int  # of rows in a task, at most
 
     @staticmethod
     def choose(
-        cpu: CPU, dtype: str, batch: Dim, rows: Dim, columns: Dim, depth: Sequence[Dim], is_packed: bool
+        cpu: CPU, tile: Tile, batch: Dim, rows: Dim, columns: Dim, depth: Sequence[Dim], is_packed: bool
     ) -> Blocking:
-        tile, itemsize = Tile.choose(cpu, dtype, rows, columns), dtypes.itemsize(dtype)
+        itemsize = dtypes.itemsize(tile.dtype)
         inner = guess(arith.product(depth[1:]))
         deepest = max(max(cpu.l1_bytes * 3 // 4 // (tile.width * itemsize), 256) // inner, 1)
         slices = -(-guess(depth[0]) // deepest)
@@ -107,170 +95,145 @@ class Blocking:
         choices = [
             (panels, -(-most_tiles // parts)) for panels in (1, 2, 3, 4, 6, 8) for parts in (1, 2, 3, 4, 8, 16, 32)
         ]
-        return Blocking(tile, slice_depth, *min(choices, key=time))
+        return Blocking(slice_depth, *min(choices, key=time))
 
 
 def schedule_contraction(
     loops: Loops, stage: Stage, swapped: bool, constants: Collection[Storage], cpu: CPU
 ) -> list[Packing]:
     """Writes the loops, and gives the packed constants that they read."""
-    form = Contraction.match(stage, swapped, scaled=True)
-    assert form is not None
-    is_packed = is_packable(form.right, form, constants)
-    left = _load(form.left)
-
-    def distance(axis: Symbol) -> int:
-        return abs(guess(stride(left.buffer, left.indices, axis) or 0, 1 << 30))
-
-    # The sum walks the left operand in the order of its memory.
-    ordered = replace(form.product, axes=tuple(sorted(form.product.axes, key=distance, reverse=True)))
-    stage, axes = replace(stage, value=replace_nodes(stage.value, {form.product: ordered})), []
-    for group, name in zip(_groups(form), ("batch", "m", "n"), strict=False):
-        stage, axis = merge_axes(stage, group, name)
-        axes.append(axis)
-    stage = replace(stage, value=merge_contiguous(replace(stage, axes=())).value)
-    form = Contraction.match(stage, swapped, scaled=True)
-    assert form is not None
-    schedule = _Schedule(loops, stage, form, axes, is_packed, cpu)
-    schedule.write()
-    return schedule.packings
+    product = Product(loops, stage, swapped, constants, cpu)
+    rows, few = product.m.extent, product.tile.height // 2 if product.packings else 0
+    for count in range(1, few + 1):
+        if not arith.prove_ne(rows, count):
+            with loops.when(apply("eq", rows, count)):
+                schedule_few_rows(product, count, cpu)
+    if not arith.prove_le(rows, few):
+        with loops.when(as_expr(rows) > few if few else as_expr(True)):
+            _Schedule(product, few + 1, cpu).write()
+    return product.packings
 
 
 class _Schedule:
-    def __init__(
-        self, loops: Loops, stage: Stage, form: Contraction, axes: list[Symbol], is_packed: bool, cpu: CPU
-    ) -> None:
-        self.loops, self.stage, self.form, self.cpu = loops, stage, form, cpu
-        self.g, self.m, self.n = g, m, n = axes
-        self.dtype = form.product.dtype
-        self.depth = [axis.extent for axis in form.product.axes]
-        self.blocking = blocking = Blocking.choose(cpu, self.dtype, g.extent, m.extent, n.extent, self.depth, is_packed)
-        self.width, self.block_width = blocking.tile.width, blocking.tile.width * blocking.panels
-        self.row_tiles = RowTiles(m.extent, blocking.tile)
+    def __init__(self, product: Product, fewest_rows: int, cpu: CPU) -> None:
+        self.product, self.loops, self.form, self.cpu = product, product.loops, product.form, cpu
+        g, m, n, depth, tile = product.g, product.m, product.n, product.depth, product.tile
+        self.blocking = blocking = Blocking.choose(
+            cpu, tile, g.extent, m.extent, n.extent, depth, bool(product.packings)
+        )
+        self.width, self.block_width = tile.width, tile.width * blocking.panels
+        self.row_tiles = RowTiles(m.extent, tile, fewest_rows)
         self.row_blocks = arith.ceildiv(self.row_tiles.count, blocking.tiles)
         self.column_blocks = arith.ceildiv(n.extent, self.block_width)
-        self.slices = arith.maximum(arith.ceildiv(self.depth[0], blocking.slice_depth), 1)
-        self.block_height = arith.minimum(blocking.tiles * blocking.tile.height, m.extent)
-        self.panel_shape = (blocking.slice_depth, *self.depth[1:], self.width)
-        self.factors = [form.right] if form.scale is None else [form.right, form.scale]
-        self.packings = [self._packing(_load(factor)) for factor in self.factors] if is_packed else []
-
-    def _packing(self, load: Load) -> Packing:
-        first, *inner = self.form.product.axes
-        # An inner axis that the load ignores, as a scale does within its group, is stored once.
-        inner = [axis if axis in symbols_in(load) else Symbol(axis.name, 0, 1) for axis in inner]
-        panel = (self.blocking.slice_depth, *(axis.extent for axis in inner), self.width)
-        shape = (self.g.extent, self.column_blocks, self.slices, self.blocking.panels, *panel)
-        packed = Buffer(self.loops.names.fresh(f"{load.buffer.name}_packed"), shape, load.dtype)
-        return Packing(packed, load, (self.g, first, *inner, self.n), _arrange, partial(_locate, shape))
-
-    def _packed(self, panel: Sequence[Dim], k: Sequence[Dim], column: Dim) -> list[Expr]:
-        """The factors of the right operand, from their packed forms."""
-        factors = []
-        for buffer in (packing.buffer for packing in self.packings):
-            step = (0 if size == 1 else at for at, size in zip(k, buffer.shape[len(panel) :], strict=False))
-            factors.append(cast(buffer[*panel, *step, column], self.dtype))
-        return factors
+        self.slices = arith.maximum(arith.ceildiv(depth[0], blocking.slice_depth), 1)
+        self.block_height = arith.minimum(blocking.tiles * tile.height, m.extent)
+        self.panel_shape = (blocking.slice_depth, *depth[1:], self.width)
 
     def write(self) -> None:
-        loops, counts = self.loops, (self.g.extent, self.row_blocks, self.column_blocks)
-        sums = loops.allocate("sums", (self.block_height, self.block_width), self.dtype, "thread")
-        with task_index(loops, counts) as (batch, row_block, column_block):
-            first_tile, last_tile, first_row, last_row = self.row_tiles.block(loops, row_block, self.row_blocks)
-            first_column = column_block * self.block_width
-            columns = arith.minimum(self.block_width, self.n.extent - first_column)
-            block = _Block(batch, first_tile, last_tile, first_row, last_row - first_row, column_block, columns, sums)
+        loops, product = self.loops, self.product
+        sums = loops.allocate("sums", (self.block_height, self.block_width), product.dtype, "thread")
+        with task_index(loops, (product.g.extent, self.row_blocks, self.column_blocks)) as (batch, down, across):
+            first_tile, last_tile, first_row, last_row = self.row_tiles.block(loops, down, self.row_blocks)
+            columns = arith.minimum(self.block_width, product.n.extent - across * self.block_width)
+            block = _Block(batch, first_tile, last_tile, first_row, last_row - first_row, across, columns, sums)
             with loops.loop("slice", self.slices) as at:
                 self._slice(block, at)
             self._epilogue(block)
 
     def _slice(self, block: _Block, at: Dim) -> None:
-        loops, form, width = self.loops, self.form, self.width
+        loops, product, width, batch = self.loops, self.product, self.width, block.batch
         first = at * self.blocking.slice_depth
-        depth = [arith.minimum(self.blocking.slice_depth, self.depth[0] - first), *self.depth[1:]]
+        depth = [arith.minimum(self.blocking.slice_depth, product.depth[0] - first), *product.depth[1:]]
 
-        def read(factor: Expr, k: Sequence[Dim], axis: Symbol, position: Dim) -> Expr:
-            steps = dict(zip(form.product.axes, (first + k[0], *k[1:]), strict=True))
-            return substitute(factor, {self.g: block.batch, axis: position, **steps})
+        def whole(k: Sequence[Dim]) -> tuple[Dim, ...]:
+            return first + k[0], *k[1:]
 
         widened = None
         if self._copies_left():
-            widened = loops.allocate("left", (self.block_height, *self.panel_shape[:-1]), self.dtype, "thread")
+            widened = loops.allocate("left", (self.block_height, *self.panel_shape[:-1]), product.dtype, "thread")
             with loops.grid("i", (block.rows, *depth[:-1])) as (row, *outer):
                 with loops.loop("k", depth[-1], "vectorized") as k:
-                    loops.store(widened, (row, *outer, k), read(form.left, (*outer, k), self.m, block.first_row + row))
+                    loops.store(
+                        widened, (row, *outer, k), product.left(batch, block.first_row + row, whole((*outer, k)))
+                    )
 
         copies = None
-        if not self.packings:
-            copies = loops.allocate("right", (self.blocking.panels, *self.panel_shape), self.dtype, "thread")
-            first_of_block = block.column_block * self.block_width
-            self._pack(copies, depth, block.columns, lambda k, c: read(form.right, k, self.n, first_of_block + c))
+        if not product.packings:
+            copies = loops.allocate("right", (self.blocking.panels, *self.panel_shape), product.dtype, "thread")
+            first_column = block.column_block * self.block_width
+            self._pack(copies, depth, block.columns, lambda k, c: product.right(batch, whole(k), first_column + c))
 
-        with loops.loop("panel", arith.ceildiv(block.columns, width)) as panel:
-            first_column = block.column_block * self.block_width + panel * width
-            place = (block.batch, block.column_block, at, panel)
-            copy, slot, few = copies, panel, 0
-            if self.packings and self.factors != [_load(form.right)]:
-                slot, few = 0, self.blocking.tile.height // 2
-                copy = loops.allocate("right", (1, *self.panel_shape), self.dtype, "thread")
-                with loops.when(as_expr(block.rows) > few), loops.grid("k", depth) as ks:
-                    with loops.loop("c", width, "vectorized") as column:
-                        loops.store(copy, (0, *ks, column), reduce(Expr.__mul__, self._packed(place, ks, column)))
+        panels = arith.ceildiv(block.columns, width)
+        with loops.loop("panel", panels) as panel:
+            number = block.column_block * self.blocking.panels + panel
 
-            def tile(number: Dim, first_row: Dim, shape: Tile) -> None:
+            def packed(k: Sequence[Dim], column: Dim) -> Expr:
+                return reduce(Expr.__mul__, product.packed(batch, number, whole(k), column))
+
+            copy, slot = copies, panel
+            if product.packings and not isinstance(packed([0] * len(depth), 0), Load):
+                copy, slot = loops.allocate("right", (1, *self.panel_shape), product.dtype, "thread"), 0
+                with loops.grid("k", depth) as ks, loops.loop("c", width, "vectorized") as column:
+                    loops.store(copy, (0, *ks, column), packed(ks, column))
+            following = self._following(batch, number, panel, panels, at) if product.packings else 0
+
+            def tile(position: Dim, first_row: Dim, shape: Tile) -> None:
                 def left(row: Dim, k: Sequence[Dim]) -> Expr:
                     if widened is not None:
                         return widened[first_row - block.first_row + row, *k]
-                    return read(form.left, k, self.m, first_row + row)
-
-                is_direct = copy is None or shape.height <= few
-                by_group = is_direct and form.scale is not None and form.product.axes[-1] not in symbols_in(form.scale)
+                    return product.left(batch, first_row + row, whole(k))
 
                 def right(k: Sequence[Dim], column: Dim) -> Expr:
-                    if copy is not None and not is_direct:
-                        return copy[slot, *k, column]
-                    return reduce(Expr.__mul__, self._packed(place, k, column)[: 1 if by_group else None])
-
-                def scale(group: Sequence[Dim], column: Dim) -> Expr:
-                    return self._packed(place, (*group, 0), column)[1]
+                    return packed(k, column) if copy is None else copy[slot, *k, column]
 
                 def write(row: Dim, column: Dim, total: Expr) -> None:
                     where = (first_row - block.first_row + row, panel * width + column)
                     loops.store(block.sums, where, select(as_expr(at) > 0, block.sums[where] + total, total))
 
                 with loops.when(as_expr(at) >= self.slices - 1):
-                    self._prefetch_epilogue(block.batch, first_row, shape, first_column)
-                if self.packings:
-                    tiles, mine = self._sharing(block, number, shape)
-                    lookahead = partial(prefetch_next_panel, loops, self.packings[0].buffer, place, tiles, mine)
+                    self._prefetch_epilogue(batch, first_row, shape, number * width)
+                if product.packings:
+                    weights, size = product.packings[0].buffer, guess(arith.product(self.panel_shape))
+                    share = self._sharing(block), position - block.first_tile
+                    lookahead = partial(prefetch_panel, loops, weights, following, size, *share)
                 else:
                     lookahead = partial(self._prefetch_rows, lambda row, k: left(shape.height + row, k), depth)
-                multiply(loops, shape, depth, left, right, write, lookahead, scale if by_group else None)
+                multiply(loops, shape, depth, left, right, write, lookahead)
 
             self.row_tiles.each(loops, block.first_tile, block.last_tile, tile)
+
+    def _following(self, batch: Dim, number: Dim, panel: Dim, panels: Dim, at: Dim) -> Dim:
+        """Where the packed weights start that are read after slice `at` of a task's `panel`, the `number`th of all."""
+        shape = self.product.packings[0].buffer.shape
+        whole, part = arith.product(shape[2:]), self.blocking.slice_depth * arith.product(shape[3:])
+        start = (batch * shape[1] + number) * whole
+        if self.slices == 1:
+            return start + whole
+        after_last = select(as_expr(at + 1) < self.slices, start - panel * whole + (at + 1) * part, start + whole)
+        return self.loops.let_index(
+            "following", select(as_expr(panel + 1) < panels, start + whole + at * part, after_last)
+        )
 
     def _copies_left(self) -> bool:
         """Whether to copy the left operand's block: to convert it only once, or because its rows lie so far apart
         that they all fall into the same sets of the caches."""
         if not isinstance(self.form.left, Load):
             return True
-        step = stride(self.form.left.buffer, self.form.left.indices, self.m)
-        is_aliased = isinstance(step, int) and step * dtypes.itemsize(self.dtype) % 4096 == 0 and step != 0
-        return is_aliased and self.blocking.panels >= 6 and not self.packings
+        step = stride(self.form.left.buffer, self.form.left.indices, self.product.m)
+        is_aliased = isinstance(step, int) and step * dtypes.itemsize(self.product.dtype) % 4096 == 0 and step != 0
+        return is_aliased and self.blocking.panels >= 6 and not self.product.packings
 
-    def _sharing(self, block: _Block, number: Dim, shape: Tile) -> tuple[Dim, Dim]:
-        """How many tiles share the prefetching of a panel, and which of them this is."""
+    def _sharing(self, block: _Block) -> Dim:
+        """How many tiles share the prefetching of a panel."""
         if isinstance(self.row_tiles.count, int) and isinstance(self.row_blocks, int):
-            return self.row_tiles.count // self.row_blocks, number - block.first_tile
-        if shape.height <= self.blocking.tile.height // 2:  # so short a tile is all but alone
-            return 1, 0
-        return block.last_tile - block.first_tile, number - block.first_tile
+            return self.row_tiles.count // self.row_blocks
+        return block.last_tile - block.first_tile
 
     def _prefetch_rows(
         self, following: Callable[[Dim, Sequence[Dim]], Expr], depth: Sequence[Dim], step: Dim, steps: int
     ) -> None:
         """Fetches the left operand of the next tile: where nothing is packed ahead, that may be the weights."""
-        load, rows = _load(self.form.left), 1 << (self.blocking.tile.height - 1).bit_length()
+        load, rows = load_of(self.form.left), 1 << (self.product.tile.height - 1).bit_length()
         per_line = LINE_BYTES // dtypes.itemsize(load.dtype)
         if (
             len(depth) == 1
@@ -279,20 +242,20 @@ class _Schedule:
         ):
             count = max(rows * steps // per_line, 1)
             for number in (step // steps * count + extra for extra in range(count)):
-                access = _load(following(number % rows, [number // rows * per_line]))
+                access = load_of(following(number % rows, [number // rows * per_line]))
                 assert isinstance(access.buffer, Buffer)
                 self.loops.emit(Prefetch(access.buffer, Index(split_offset(access.buffer, access.indices)[0])))
 
     def _prefetch_epilogue(self, batch: Dim, first_row: Dim, tile: Tile, first_column: Dim) -> None:
         """Fetches what the epilogue will touch for one tile, while that tile is being summed."""
-        stage = self.stage
-        rest = replace_nodes(stage.value, {self.form.product: const(0, self.dtype)})
+        stage, g, m, n = self.product.stage, self.product.g, self.product.m, self.product.n
+        rest = replace_nodes(stage.value, {self.form.product: const(0, self.product.dtype)})
         for access in (Load(stage.buffer, stage.indices), *loads(rest)):
             buffer, (offset, by_data) = access.buffer, split_offset(access.buffer, access.indices)
-            if by_data == Index(0) and arith.stride_in(offset, self.n) == 1 and self.m in arith.symbols(offset):
+            if by_data == Index(0) and arith.stride_in(offset, n) == 1 and m in arith.symbols(offset):
                 assert isinstance(buffer, Buffer)
                 with self.loops.loop("r", tile.height, "unrolled") as row:
-                    first = arith.substitute(offset, {self.g: batch, self.m: first_row + row, self.n: first_column})
+                    first = arith.substitute(offset, {g: batch, m: first_row + row, n: first_column})
                     for line in range(0, tile.width, LINE_BYTES // dtypes.itemsize(buffer.dtype)):
                         self.loops.emit(Prefetch(buffer, Index(first + line)))
 
@@ -300,7 +263,7 @@ class _Schedule:
         self, panels: Buffer, depth: Sequence[Dim], columns: Dim, read: Callable[[Sequence[Dim], Dim], Expr]
     ) -> None:
         """Copies `columns` of the right operand into `panels`, and zeroes the rest of the last one."""
-        loops, right, width = self.loops, _load(self.form.right), self.width
+        loops, right, width = self.loops, load_of(self.form.right), self.width
         count = arith.ceildiv(columns, width)
         with loops.when(as_expr(columns % width) > 0), loops.grid("k", depth) as k:
             with loops.loop("c", width, "vectorized") as column:
@@ -322,47 +285,16 @@ class _Schedule:
                     loops.store(panels, (first + step, *k, column), read(k, (first + step) * width + column))
 
     def _epilogue(self, block: _Block) -> None:
-        loops, stage = self.loops, self.stage
-        first_column = block.column_block * self.block_width
+        loops, product, stage = self.loops, self.product, self.product.stage
 
         def finish(row: Dim, column: Dim, total: Expr) -> None:
-            at = {self.g: block.batch, self.m: block.first_row + row, self.n: first_column + column}
-            result = loops.let("sum", total)
-            store(loops, replace(stage, value=replace_nodes(stage.value, {self.form.product: result})), at)
+            product.finish(block.batch, block.first_row + row, block.column_block * self.block_width + column, total)
 
-        if stride(stage.buffer, stage.indices, self.n) not in (1, None) and self.m.extent != 1:
+        if stride(stage.buffer, stage.indices, product.n) not in (1, None) and product.m.extent != 1:
             transpose(loops, self.cpu, block.rows, block.columns, lambda *at: block.sums[at], finish)
             return
         with loops.loop("i", block.rows) as row, loops.loop("j", block.columns, "vectorized") as column:
             finish(row, column, block.sums[row, column])
-
-
-def _arrange(values: Array, packed: Array) -> None:
-    """From (batch, *sum, column) to (batch, column block, slice, panel, *sum within the slice, column)."""
-    blocked = np.moveaxis(packed, (1, 3), (-3, -2))
-    batch, _, steps, *inner, _, panels, width = blocked.shape
-
-    def runs(extent: int, size: int) -> list[tuple[slice, slice, int]]:
-        """The whole pieces, and the last if it is short: which they are, what they hold, and how many."""
-        whole = extent // size
-        last = [(slice(whole, None), slice(whole * size, None), 1)] * (extent % size > 0)
-        return [(slice(whole), slice(whole * size), whole), *last]
-
-    for slices, ks, depth in runs(values.shape[1], steps):
-        for blocks, columns, count in runs(values.shape[-1], panels * width):
-            part, shape = values[:, ks, ..., columns], (batch, depth * steps, *inner, count * panels * width)
-            if part.shape != shape:
-                part, short = np.zeros_like(part, shape=shape), part
-                part[tuple(map(slice, short.shape))] = short
-            blocked[:, slices, ..., blocks, :, :] = part.reshape(batch, depth, steps, *inner, count, panels, width)
-
-
-def _locate(shape: Sequence[Dim], point: Sequence[Expr]) -> tuple[Expr, ...]:
-    """Where `_arrange` puts one element."""
-    (batch, step, *inner, column), (panels, steps), width = point, shape[3:5], shape[-1]
-    panel, lane = apply("floordiv", column, width), apply("floormod", column, width)
-    outer = apply("floordiv", panel, panels), apply("floordiv", step, steps), apply("floormod", panel, panels)
-    return batch, *outer, apply("floormod", step, steps), *inner, lane
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,11 @@ from supple import arith, dtypes
 from supple.arith import Dim
 from supple.kernel.expr import Buffer, Expr, Index
 from supple.kernel.loops import Loops
-from supple.kernel.scalar import apply, as_expr, fma
+from supple.kernel.scalar import apply, as_expr, multiply_add
 from supple.kernel.stmt import Prefetch
 from supple.targets.cpu.machine import CPU
 
 LINE_BYTES = 64
-_WINDOW_LINES = 512
 _TALLEST = 8  # the ways of a first-level cache: rows a power of two apart all fall into one set
 
 
@@ -82,6 +81,7 @@ class RowTiles:
 
     rows: Dim
     tile: Tile
+    fewest: int = 1  # rows, if there are any
 
     @property
     def count(self) -> Dim:
@@ -97,7 +97,8 @@ class RowTiles:
 
     def shapes(self) -> list[Tile]:
         """The tiles that may occur. Those of middling height, which are rare, are unrolled less."""
-        heights = [height for height in range(self.tile.height, 0, -1) if not arith.prove_lt(self.rows, height)]
+        shortest = min(self.fewest, (self.tile.height + 1) // 2)
+        heights = [x for x in range(self.tile.height, shortest - 1, -1) if not arith.prove_lt(self.rows, x)]
         if isinstance(self.rows, int) and isinstance(self.count, int):
             heights = [height for height in heights if abs(height * self.count - self.rows) < self.count]
         tallest, unroll = self.tile.height, self.tile.unroll
@@ -119,23 +120,19 @@ class RowTiles:
                     body(first + step, row, shape)
 
 
-def prefetch_next_panel(
-    loops: Loops, packed: Buffer, panel: Sequence[Dim], tiles: Dim, tile: Dim, step: Dim, steps: int
+def prefetch_panel(
+    loops: Loops, packed: Buffer, start: Dim, size: int, tiles: Dim, tile: Dim, step: Dim, steps: int
 ) -> None:
-    """Between them, the `tiles` that read one `panel` of a packed constant fetch the next. This is a turn's share."""
-    outer, inner = packed.shape[: len(panel)], packed.shape[len(panel) :]
-    size, width = guess(arith.product(inner)), guess(inner[-1])
-    start, per_line = arith.ravel((*panel, 0), (*outer, size)), LINE_BYTES // dtypes.itemsize(packed.dtype)
-    if tiles == 1:
-        # Memory is the limit, and it serves two streams faster than one: the two halves of the next window.
-        window, at = _WINDOW_LINES * per_line, named(loops, "at", start + step * width)
+    """Between them, `tiles` fetch `size` elements of a packed constant from `start` on. This is one turn's share."""
+    width, per_line = guess(packed.shape[-1]), LINE_BYTES // dtypes.itemsize(packed.dtype)
+    if tiles == 1:  # memory is the limit, and it serves two streams faster than one
         for offset in range(0, -(-width * steps // 2), per_line):
-            for half in (0, window // 2):
-                loops.emit(Prefetch(packed, Index((at // window + 1) * window + at % window // 2 + half + offset)))
+            for half in (0, size // 2):
+                loops.emit(Prefetch(packed, Index(start + half + step * (width // 2) + offset)))
         return
     per_step = named(loops, "share", arith.ceildiv(width, tiles))
     for offset in range(0, guess(per_step, width // 2) * steps, per_line):
-        loops.emit(Prefetch(packed, Index(start + size + (tile * (size // width) + step) * per_step + offset)))
+        loops.emit(Prefetch(packed, Index(start + (tile * (size // width) + step) * per_step + offset)))
 
 
 def multiply(
@@ -146,12 +143,10 @@ def multiply(
     right: Callable[[Sequence[Dim], Dim], Expr],
     write: Callable[[Dim, Dim, Expr], None],
     each_turn: Callable[[Dim, int], None] | None = None,
-    scale: Callable[[Sequence[Dim], Dim], Expr] | None = None,
 ) -> None:
     """Calls `write(row, column, total)` with the sum of `left(row, k) * right(k, column)` over the extents `depth`.
 
     `each_turn` is told the first step and the number of steps of each turn of the loop, and may prefetch.
-    `scale` multiplies each sum over the last extent, given the index in the others.
     """
     sums = loops.allocate("tile", (tile.chains, tile.height, tile.width), tile.dtype)
     *outer_depth, inner = depth
@@ -161,22 +156,11 @@ def multiply(
         with loops.loop("c", tile.width, "vectorized") as column:
             loops.store(factors, column, right(k, column))
         with tile_elements(loops, tile.height, tile.width) as (row, column):
-            a, b, old = left(row, k), factors[column], sums[chain, row, column]
-            loops.store(sums, (chain, row, column), fma(a, b, old) if dtypes.is_float(tile.dtype) else old + a * b)
+            at = chain, row, column
+            loops.store(sums, at, multiply_add(left(row, k), factors[column], sums[at]))
 
-    def clear() -> None:
-        with loops.loop("chain", tile.chains, "unrolled") as chain, tile_elements(loops, tile.height, tile.width) as at:
-            loops.store(sums, (chain, *at), 0)
-
-    def total(at: tuple[Dim, Dim]) -> Expr:
-        parts: list[Expr] = [sums[chain, *at] for chain in range(tile.chains)]
-        return reduce(Expr.__add__, parts)
-
-    clear()
-    if scale:
-        scaled = loops.allocate("scaled", (tile.height, tile.width), tile.dtype)
-        with tile_elements(loops, tile.height, tile.width) as at:
-            loops.store(scaled, at, 0)
+    with loops.loop("chain", tile.chains, "unrolled") as chain, tile_elements(loops, tile.height, tile.width) as at:
+        loops.store(sums, (chain, *at), 0)
     with loops.grid("k", outer_depth) as outer:
         group = inner if isinstance(inner, int) and 0 < inner < 2 * tile.unroll else tile.unroll
         with loops.loop("k", inner // group) as turn:
@@ -186,9 +170,6 @@ def multiply(
                 step((*outer, turn * group + within), within % tile.chains)
         with loops.loop("k", inner % group) as rest:
             step((*outer, inner // group * group + rest), 0)
-        if scale:
-            with tile_elements(loops, tile.height, tile.width) as at:
-                loops.store(scaled, at, total(at) * scale(outer, at[1]) + scaled[at])
-            clear()
     with tile_elements(loops, tile.height, tile.width) as at:
-        write(*at, scaled[at] if scale else total(at))
+        parts: list[Expr] = [sums[chain, *at] for chain in range(tile.chains)]
+        write(*at, reduce(Expr.__add__, parts))

@@ -30,7 +30,7 @@ from supple.kernel.stmt import Stage
 from supple.kernel.walk import replace_nodes, substitute
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.packing import Packing, is_packable
-from supple.targets.cpu.tile import RowTiles, Tile, guess, multiply, named, prefetch_next_panel, task_index
+from supple.targets.cpu.tile import RowTiles, Tile, guess, multiply, named, prefetch_panel, task_index
 
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}  # with their opposites, 0 and infinity
 _WEIGHT_CYCLES = 0.8  # to stream one weight from memory, on each core
@@ -201,6 +201,8 @@ def schedule_winograd(loops: Loops, conv: Winograd, cpu: CPU) -> Packing:
     with task_index(loops, counts) as (row_block, block):
         first_tile, last_tile, first, last = row_tiles.block(loops, row_block, counts[0])
         with loops.grid("point", (points, panels)) as (point, panel):
+            panel_size = guess(c.extent) * width
+            following = (arith.ravel((block, point, panel), packed_shape[:3]) + 1) * panel_size
 
             def product(number: Dim, first_row: Dim, shape: Tile) -> None:
                 def write(row: Dim, column: Dim, total: Expr) -> None:
@@ -213,7 +215,7 @@ def schedule_winograd(loops: Loops, conv: Winograd, cpu: CPU) -> Packing:
                     lambda row, k: inputs[point, (first_row + row) * c.extent + k[0]],
                     lambda k, column: packed[block, point, panel, k[0], column],
                     write,
-                    partial(prefetch_next_panel, loops, packed, (block, point, panel), sharing, number - first_tile),
+                    partial(prefetch_panel, loops, packed, following, panel_size, sharing, number - first_tile),
                 )
 
             row_tiles.each(loops, first_tile, last_tile, product)

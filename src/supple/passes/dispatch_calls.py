@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from supple.ir.builder import Bindings
-from supple.ir.expr import Binding, Call, Expr
+from supple.ir.expr import Binding, Call
 from supple.ir.module import Module
 from supple.ir.op import Op
 from supple.ir.types import TensorType
@@ -20,13 +20,13 @@ from supple.ir.walk import map_bindings
 from supple.kernel.expr import Buffer
 from supple.kernel.loops import Loops
 from supple.kernel.stmt import Kernel
-from supple.kernel.tensor import Requirement, Tensor, build_kernel, procedure
+from supple.kernel.tensor import Tensor, procedure
 from supple.nodes import NO_ATTRS, Names
 from supple.ops.calls import call_check, call_kernel
-from supple.ops.define import definition_arguments
 from supple.ops.sampling import multinomial_from_uniform
 from supple.ops.scan import cumprod, cumsum
 from supple.ops.sorting import argsort, sort, topk
+from supple.passes.legalize_ops import define_kernel
 
 Machine = TypeVar("Machine")
 
@@ -52,13 +52,13 @@ def dispatch_calls(
         if not (isinstance(call, Call) and call.op in operators and _is_sized(call) and (machine := machine_of(call))):
             yield binding
             return
-        kernel, requirements = _with_loops(call, partial(write, machine))
-        kernel = replace(kernel, attrs=kernel.attrs | {"operators": (call.op.name,), **attrs})
+        definition = define_kernel(call, partial(_with_loops, partial(write, machine)))
+        kernel = replace(definition.kernel, attrs=definition.kernel.attrs | attrs)
         if kernel not in kernels:
             kernels[kernel] = names.fresh(call.op.name)
         out = Bindings(binding.dataflow, binding.location)
-        for requirement in requirements:
-            out.emit(call_check(replace(requirement, message=f"{call.op.name}: {requirement.message}")))
+        for requirement in definition.requirements:
+            out.emit(call_check(requirement))
         lowered = call_kernel(kernels[kernel], kernel, call.args, call.type)
         out.emit(lowered if lowered.type == binding.var.type else out.emit(lowered), binding.var)
         yield from out.items
@@ -70,16 +70,8 @@ def _is_sized(call: Call) -> bool:
     return all(isinstance(arg.type, TensorType) and arg.type.nbytes is not None for arg in call.args)
 
 
-def _with_loops(call: Call, write: Callable[..., None]) -> tuple[Kernel, list[Requirement]]:
-    def placeholder(_: Expr, type_: TensorType) -> Tensor:
-        assert type_.shape is not None and type_.dtype is not None
-        return Tensor(type_.shape, type_.dtype)
-
-    assert call.op.define is not None
-    defined = call.op.define(**definition_arguments(call.op.signature, call.op.operands, call.arguments, placeholder))
-    result = defined if isinstance(defined, Tensor) else defined[0]
-    assert isinstance(result.rule, tuple)
-    plain = result.rule[0]
-    return build_kernel(
-        plain.inputs, procedure(plain.inputs, plain.results, partial(write, plain.write), result.requirements)
-    )
+def _with_loops(write: Callable[..., None], results: Sequence[Tensor]) -> Sequence[Tensor]:
+    first = results[0]
+    assert isinstance(first.rule, tuple)
+    plain = first.rule[0]
+    return procedure(plain.inputs, plain.results, partial(write, plain.write), first.requirements)

@@ -6,7 +6,7 @@ whose sizes have no names gets them from a `MatchCast`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from supple import arith
@@ -43,8 +43,11 @@ def tensor_operands(value: Expr) -> list[Expr]:
     return [value] if isinstance(value.type, TensorType) else []
 
 
-def define_kernel(call: Call) -> Definition:
-    """The kernel of an operator's call, whose operands have known shapes and dtypes."""
+def define_kernel(call: Call, rewrite: Callable[[Sequence[Tensor]], Sequence[Tensor]] = tuple) -> Definition:
+    """The kernel of an operator's call, whose operands have known shapes and dtypes.
+
+    `rewrite` takes the results of the definition, and may give another way to compute them.
+    """
     op, inputs = call.op, list[Tensor]()
     assert op.define is not None
 
@@ -55,7 +58,7 @@ def define_kernel(call: Call) -> Definition:
 
     try:
         result = op.define(**definition_arguments(op.signature, op.operands, call.arguments, placeholder))
-        kernel, requirements = build_kernel(inputs, [result] if isinstance(result, Tensor) else result)
+        kernel, requirements = build_kernel(inputs, rewrite([result] if isinstance(result, Tensor) else result))
     except SuppleError as error:
         error.args = (f"{op.name}: {str(error.args[0]).removeprefix(f'{op.name}: ')}",)
         raise

@@ -27,7 +27,7 @@ def cli(capsys, tmp_path, monkeypatch):
     (tmp_path / "model.json").write_text(supple.save_json(encoder()))
     supple.compile(encoder()).save("model.supple")
     arrays = dict(zip(("ids", "mask", "segments"), INPUTS, strict=True))
-    np.savez("inputs.npz", **arrays)
+    np.savez_compressed("inputs.npz", **arrays)
     for name, array in arrays.items():
         np.save(name, array)
 

@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -138,6 +139,7 @@ def test_doctor_reports_the_machine(cli):
         ("run model.supple junk.npz", "damaged"),
         ("run model.supple junk.safetensors", "damaged"),
         ("run model.supple huge.npy", "damaged"),
+        ("run model.supple huge.npz", "'ids.npy' states 4,398,046,511,104 bytes, and holds 0"),
         ("bench model.supple --size width=3", "the names are batch, length"),
         ("bench model.supple --size batch=99999999999999999", "cannot allocate"),
     ],
@@ -149,6 +151,8 @@ def test_bad_input_gets_one_line(cli, command, message):
         Path(f"junk.{suffix}").write_bytes(pickle.dumps("junk", 0))
     with open("huge.npy", "wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (1 << 40,)})
+    with zipfile.ZipFile("huge.npz", "w") as archive:
+        archive.write("huge.npy", "ids.npy")
     code, out, err = cli(command)
     assert (code, out, err.count("\n")) == (1, "", 1) and err.startswith("error: ") and message in err
 

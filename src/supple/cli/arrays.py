@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,8 +47,8 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
                 # Mapping checks the header's sizes against the file's before anything is allocated.
                 return {"": np.array(np.lib.format.open_memmap(path, "r"))}
             if path.suffix == ".npz":
-                with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-                    return {name: np.asarray(archive[name]) for name in archive.files}
+                with zipfile.ZipFile(path) as archive:
+                    return {x.filename.removesuffix(".npy"): _read_member(archive, x) for x in archive.infolist()}
             import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 
             return dict(safetensors.numpy.load_file(path))
@@ -57,6 +58,20 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
             raise SuppleValueError(
                 f"cannot read {path}: it is damaged, cut short or not {path.suffix} data: {error}"
             ) from None
+
+
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
+    """NumPy allocates what a header states before it reads, so the header is first held against the member's size."""
+    from numpy.lib import format as npy
+
+    with archive.open(member) as file:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        stated, held = math.prod(shape) * dtype.itemsize, member.file_size - file.tell()
+        if stated > held:
+            raise ValueError(f"{member.filename!r} states {stated:,} bytes, and holds {held:,}")
+        file.seek(0)
+        return npy.read_array(file)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:

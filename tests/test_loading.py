@@ -1,4 +1,5 @@
 import copy
+import importlib
 import json
 import os
 import pickle
@@ -15,7 +16,9 @@ import numpy as np
 import pytest
 
 import supple
+from supple import loading
 from supple.native import abi, features, jit
+from supple.runtime import registry
 from supple.runtime.saved import container
 from tests.deployed import INPUTS, TABLE, WEIGHT, check_encoder, encoder, index_with, reference, rewrite, with_index
 
@@ -102,14 +105,60 @@ def test_the_work_of_a_users_pass_survives_compiling_again(tmp_path):
     check_encoder(supple.load(tmp_path / "model"))
 
 
-@pytest.mark.parametrize("keeps_code", [True, False])
-def test_the_sample_of_each_version_opens(tmp_path, keeps_code):
+@pytest.fixture(params=["with its code", "from its module"])
+def load_sample(request, tmp_path):
     """The samples stand for users' files: never write them again."""
-    for version in range(1, container.VERSION + 1):
+
+    def load(version):
         (path := tmp_path / str(version)).write_bytes((SAMPLES / f"version_{version}.supple").read_bytes())
-        if not keeps_code:
+        if request.param == "from its module":
             rewrite(path, lambda content, _: content.update(code=None))
-        check_encoder(supple.load(path))
+        return supple.load(path)
+
+    return load
+
+
+def test_the_sample_of_each_version_opens(load_sample):
+    for version in range(1, container.VERSION + 1):
+        check_encoder(load_sample(version))
+
+
+def test_the_sample_of_a_users_pipeline_opens(load_sample):
+    """Its module is scheduled and planned, so those forms and their attributes have to keep their meaning."""
+    loaded, x = load_sample("1_lowered"), np.zeros(4, np.int32)
+    check_encoder(loaded)
+    loaded["increment"](x[:-1], x[1:])
+    assert x.tolist() == [0, 1, 2, 3] and loaded["sums"](x).tolist() == [[0, 2, 6, 12]]
+    with pytest.raises(ValueError, match="8"):
+        loaded["sums"](np.zeros(9, np.int32))
+
+
+def test_the_sample_of_a_pytorch_model_keeps_its_containers_and_draws(load_sample, monkeypatch):
+    import torch
+
+    # As in a process that has not imported the front end. Importing it first gives monkeypatch a state to go back to.
+    front_end = importlib.import_module("supple.frontends.torch.random")
+    monkeypatch.setitem(registry._registered, loading.DRAW, loading._first_draw)
+    monkeypatch.delitem(sys.modules, front_end.__name__)
+    loaded, x = load_sample("1_torch"), torch.ones(2, 3)
+    torch.manual_seed(0)
+    result = loaded({"x": x}, factor=3)
+    torch.manual_seed(0)
+    assert result["pair"].noise.equal(torch.randn_like(x.t())) and result["pair"].scaled.equal(x * 3)
+    assert result["rest"][0].equal(torch.rand(2)) and result["rest"][1:] == [None]
+    with pytest.raises(supple.SuppleError, match="factor"):
+        loaded({"x": x}, factor=2)
+
+
+def test_a_model_that_draws_asks_for_pytorch_where_there_is_none():
+    program = """
+import sys, numpy as np, supple
+sys.modules["torch"] = None
+supple.load(sys.argv[1])({"x": np.ones((2, 3), np.float32)}, factor=3)
+"""
+    command = [sys.executable, "-c", program, SAMPLES / "version_1_torch.supple"]
+    error = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[-1]
+    assert 'draws random numbers with PyTorch: pip install "supple[torch]"' in error
 
 
 def test_needs_follow_the_processor_that_is_named():

@@ -153,6 +153,10 @@ def test_another_architecture_gets_its_own_run_time(exe, tmp_path):
             'def main(x: R.Tensor()):\n    return R.call_pure_packed("mine", x, sinfo_args=R.Tensor())',
             "calls mine",
         ),
+        (
+            'def main(x: R.Tensor()):\n    return R.call_pure_packed("torch.draw", x, sinfo_args=R.Tensor())',
+            "draws random numbers",
+        ),
         ('def main(x: R.Shape(("n",))):\n    return x', "only tensors, but x is"),
     ],
 )

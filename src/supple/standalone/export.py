@@ -16,7 +16,7 @@ from supple.ir.expr import Function
 from supple.ir.module import Module
 from supple.ir.types import TensorType, TupleType, Type
 from supple.ir.verify import verify
-from supple.loading import module_of
+from supple.loading import DRAW, module_of
 from supple.lowering.functions import Lowered, lower_module
 from supple.lowering.kernels import parameter_type
 from supple.native import jit
@@ -118,7 +118,13 @@ def _check_is_self_contained(lowered: Lowered) -> None:
     if any(target.kind != "llvm" for target in lowered.kernels):
         raise UnsupportedError("C export is for CPUs, and this module has kernels for a GPU")
     instructions = (instruction for function in lowered.program.functions for instruction in walk(function.body))
-    if names := dict.fromkeys(x.name for x in instructions if isinstance(x, Callback)):
+    names = dict.fromkeys(x.name for x in instructions if isinstance(x, Callback))
+    if DRAW in names:
+        raise UnsupportedError(
+            "this model draws random numbers with PyTorch, which C export cannot call: "
+            "pass them as an input, or call model.eval() if they are for dropout"
+        )
+    if names:
         raise UnsupportedError(f"C export has no Python to call, and this module calls {', '.join(names)}")
 
 

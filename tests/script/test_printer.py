@@ -16,7 +16,8 @@ from supple.kernel import scalar
 from supple.kernel.expr import Buffer, Index
 from supple.kernel.expr import Var as ScalarVar
 from supple.kernel.stmt import Allocate, Evaluate, For, Kernel, Let, Store
-from supple.script import R, parse, to_script
+from supple.script import R, parse
+from supple.script.printer import to_script
 from tests.support import assert_same, check_round_trips
 
 CANONICAL = """\

@@ -43,7 +43,7 @@ def generate(
         tokenizer, model = _load(name)
     tokens = _encode(tokenizer, prompt, raw)
     with working(f"Compiling {name}"):
-        generator = supple.Generator(model, len(tokens) + max_new_tokens, quantize)
+        generator = supple.Generator(model, len(tokens) + max_new_tokens, quantize=quantize)
     del model
 
     times = [time.perf_counter()]

@@ -160,7 +160,7 @@ class BlockBuilder:
         """Binds a value that is used after its dataflow block."""
         return self.emit(value, name_hint)
 
-    def match_cast(self, value: Expr, type_: Type, name_hint: str = "") -> Var:
+    def match_cast(self, value: Expr, type_: Type, /, name_hint: str = "") -> Var:
         """Binds `value` under a type that is checked at run time, and that may name new sizes."""
         require_compatible(value.type, type_, "the value of match_cast")
         return self.emit(MatchCast(value, type_), name_hint)

@@ -4,8 +4,7 @@
 """
 
 from supple.script.entry import I, R, T, ir_module, parse
-from supple.script.printer import to_script
 
 ir, relax, tir = I, R, T
 
-__all__ = ["I", "R", "T", "ir", "ir_module", "parse", "relax", "tir", "to_script"]
+__all__ = ["I", "R", "T", "ir", "ir_module", "parse", "relax", "tir"]

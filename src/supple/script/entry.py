@@ -59,7 +59,7 @@ T: Any = Namespace("T", {**T_MEMBERS, "prim_func": _decorator("T.prim_func", "ke
 _IMPORTS = {"I": I, "R": R, "T": T, "ir": I, "relax": R, "tir": T, "ir_module": ir_module}
 
 
-def parse(text: str | bytes, constants: Mapping[str, Any] | None = None, file: str = "<script>") -> Any:
+def parse(text: str | bytes, constants: Mapping[str, Any] | None = None, *, file: str = "<script>") -> Any:
     """The module, function or kernel that `text` defines last. The text is read, and never run.
 
     `constants` gives values for the names that the text does not define, such as the large arrays of `module.script()`.

@@ -11,7 +11,7 @@ from supple.cli.page.markup import Markup, element
 from supple.cli.trace import Trace
 from supple.kernel.stmt import Kernel
 from supple.profiling import KernelProfile, Limits
-from supple.script import to_script
+from supple.script.printer import to_script
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

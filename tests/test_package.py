@@ -1,10 +1,13 @@
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import supple
-from supple import pipeline
+from supple import pipeline, script, te
+
+API = (Path(__file__).parent.parent / "docs/api.md").read_text()
 
 
 def test_importing_loads_nothing_heavy():
@@ -14,7 +17,16 @@ def test_importing_loads_nothing_heavy():
 
 
 def test_the_public_names_are_the_documented_ones():
-    text = (Path(__file__).parent.parent / "docs/api.md").read_text()
-    assert set(re.findall(r"`supple\.(\w+)", text)) == set(supple.__all__)
+    assert set(re.findall(r"`supple\.(\w+)", API)) == set(supple.__all__)
     assert all(getattr(supple, name) is not None for name in supple.__all__)
-    assert [name for name in pipeline.__all__ if f"`{name}" not in text] == []
+    inner = [*pipeline.__all__, *script.__all__, *te.__all__]
+    assert [name for name in inner if not re.search(rf"`{name}\b", API)] == []
+
+
+def test_the_documented_parameters_are_the_real_ones():
+    documented = re.findall(r"[` ]supple\.(\w+)\((.*?)\)", API, re.DOTALL)
+    assert documented
+    for name, text in documented:
+        real = list(inspect.signature(getattr(supple, name)).parameters)
+        names = re.findall(r"(?:^|,)\s*\**(\w+)", text)
+        assert names == real, name

@@ -21,7 +21,7 @@ def edited(change):
     return json.dumps(document)
 
 
-@pytest.mark.parametrize("version", range(1, format_.VERSION + 1))
+@pytest.mark.parametrize("version", [*range(1, format_.VERSION + 1), "1_gpu"])
 def test_every_version_opens(version):
     module = supple.load_json((SAMPLES / f"version_{version}.json").read_text())
     assert_same(module, parse((SAMPLES / f"version_{version}.txt").read_text()))

@@ -3,7 +3,7 @@
 The writer and the reader spell each key out, so no Python name or field order is part of the format. To change it,
 raise `VERSION`, add the step that rewrites a document of the version before to `UPGRADES`, and store a sample of the
 new version beside the old ones in the tests. That includes renaming an operator or one of its parameters. A new
-operator, or a new parameter with a default, needs no new version.
+operator, or a new parameter with a default, needs no new version. `tests/released/stored.txt` lists the names in use.
 """
 
 from __future__ import annotations

@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 
 import supple
-from supple import loading
 from supple.native import abi, features, jit
 from supple.runtime import registry
 from supple.runtime.saved import container
@@ -138,7 +137,7 @@ def test_the_sample_of_a_pytorch_model_keeps_its_containers_and_draws(load_sampl
 
     # As in a process that has not imported the front end. Importing it first gives monkeypatch a state to go back to.
     front_end = importlib.import_module("supple.frontends.torch.random")
-    monkeypatch.setitem(registry._registered, loading.DRAW, loading._first_draw)
+    monkeypatch.setitem(registry._registered, registry.DRAW, registry._first_draw)
     monkeypatch.delitem(sys.modules, front_end.__name__)
     loaded, x = load_sample("1_torch"), torch.ones(2, 3)
     torch.manual_seed(0)
@@ -148,6 +147,27 @@ def test_the_sample_of_a_pytorch_model_keeps_its_containers_and_draws(load_sampl
     assert result["rest"][0].equal(torch.rand(2)) and result["rest"][1:] == [None]
     with pytest.raises(supple.SuppleError, match="factor"):
         loaded({"x": x}, factor=2)
+
+
+@pytest.mark.parametrize("opening", ["pickle.loads(data)", "supple.compile(supple.load_json(data.decode()))"])
+def test_a_model_draws_in_a_fresh_process(opening):
+    import torch
+
+    module = supple.from_torch(lambda x: x + torch.rand_like(x), (torch.ones(3),))
+    data = pickle.dumps(supple.compile(module)) if "pickle" in opening else supple.save_json(module).encode()
+    program = f"""
+import pickle, sys, supple
+data = sys.stdin.buffer.read()
+exe = {opening}
+assert "torch" not in sys.modules
+import torch
+torch.manual_seed(0)
+result = exe(torch.ones(3))
+torch.manual_seed(0)
+assert result.equal(1 + torch.rand(3))
+"""
+    done = subprocess.run([sys.executable, "-c", program], input=data, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
 
 
 def test_a_model_that_draws_asks_for_pytorch_where_there_is_none():

@@ -8,12 +8,13 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from supple.errors import SuppleError
+from supple.errors import FallbackWarning, SuppleError
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BlockBuilder",
+    "FallbackWarning",
     "Generator",
     "Module",
     "SuppleError",

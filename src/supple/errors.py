@@ -1,4 +1,4 @@
-"""The errors that users see. Each is a `SuppleError` and also the built-in exception that fits it."""
+"""The errors and warnings that users see. Each error is a `SuppleError` and also the built-in that fits it."""
 
 from __future__ import annotations
 
@@ -75,3 +75,7 @@ class SuppleFileNotFoundError(SuppleFileError, FileNotFoundError):
 
 class UnsupportedError(SuppleError, NotImplementedError):
     """A valid program that Supple cannot compile."""
+
+
+class FallbackWarning(UserWarning):
+    """Some operators of a graph run in PyTorch."""

@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from supple.errors import SuppleError, SuppleValueError, UnsupportedError
+from supple.errors import SuppleError
 from supple.native import features
 from supple.native.files import PathLike, as_path
 from supple.runtime.executable import Executable, Mode, Stats
 from supple.runtime.origin import Origin
 from supple.runtime.program import Program
-from supple.runtime.registry import call_back, register_func
 from supple.runtime.saved import container, manifest
 from supple.runtime.structure import check_structure
 
 if TYPE_CHECKING:
     from supple.ir.module import Module
     from supple.target import Target
-
-DRAW = "torch.draw"
-"""The function through which a PyTorch model gets random numbers."""
 
 
 def load(path: PathLike) -> Executable:
@@ -108,16 +103,3 @@ def _variant(origin: Origin, name: str, positions: tuple[int, ...]) -> Callable[
     from supple.compiler import compile_indirect
 
     return compile_indirect(name, module_of(origin).kernels[name], local_target(origin), positions)
-
-
-def _first_draw(*arguments: object) -> object:
-    """Stands in for the front end's function, so that PyTorch is imported only for a model that needs it."""
-    if find_spec("torch") is None:
-        raise UnsupportedError('this model draws random numbers with PyTorch: pip install "supple[torch]"')
-    import supple.frontends.torch.random  # noqa: F401 (it registers the real function in place of this one)
-
-    return call_back(DRAW, arguments, 0)
-
-
-with suppress(SuppleValueError):  # the front end came first
-    register_func(DRAW, _first_draw, override=False)

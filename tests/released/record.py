@@ -84,7 +84,7 @@ def interface() -> Iterator[str]:
 
     for package in (supple, supple.pipeline, supple.script, supple.te):
         for name in package.__all__:
-            is_made_by_users = name not in ("Tensor", "SuppleError")
+            is_made_by_users = name not in ("Tensor", "SuppleError", "FallbackWarning")
             yield _row(f"{package.__name__}.{name}", getattr(package, name) if is_made_by_users else None)
     emits = "emit emit_output match_cast emit_te emit_func_output"
     for owner, names in {

@@ -73,7 +73,8 @@ def test_mistakes_with_names(calls):
         calls["miscounted"](ROWS)
     with pytest.raises(SuppleError, match=r"no function is registered as 'test\.missing'"):
         calls["missing"]()
-    with pytest.raises(SuppleError, match="is a built-in"):
-        register_func("vm.builtin.to_device", print)
+    for name in ("vm.builtin.to_device", "vm.builtin.reshape", "vm.builtin.mine"):
+        with pytest.raises(SuppleError, match=r"names that start with 'vm\.builtin\.' are reserved"):
+            register_func(name, print)
     with pytest.raises(SuppleError, match="expected a callable"):
         register_func("test.number", 3)

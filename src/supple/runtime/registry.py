@@ -4,16 +4,33 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeVar, overload
 
-from supple.errors import SuppleTypeError, SuppleValueError
+from supple.errors import SuppleTypeError, SuppleValueError, UnsupportedError
 from supple.runtime.arguments import adapt_result
 from supple.runtime.builtins import BUILTINS
 from supple.runtime.devices.builtins import DEVICE_BUILTINS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_registered: dict[str, Callable[..., Any]] = {}
+_BUILTIN_PREFIX = "vm.builtin."
+
+DRAW = "torch.draw"
+"""The function through which a PyTorch model gets random numbers."""
+
+
+def _first_draw(*arguments: object) -> object:
+    """Stands in for the front end's function, so that PyTorch is imported only for a model that needs it."""
+    if find_spec("torch") is None:
+        raise UnsupportedError('this model draws random numbers with PyTorch: pip install "supple[torch]"')
+    # The one place where the run time loads a higher layer, which registers the real function in place of this one.
+    import_module("supple.frontends.torch.random")
+    return call_back(DRAW, arguments, 0)
+
+
+_registered: dict[str, Callable[..., Any]] = {DRAW: _first_draw}
 
 
 @overload
@@ -28,8 +45,11 @@ def register_func(name: str, function: F | None = None, /, *, override: bool = T
     """
     if not isinstance(name, str):
         raise SuppleTypeError(f"register_func: the name must be a str, got {name!r}")
-    if name in BUILTINS or name in DEVICE_BUILTINS:
-        raise SuppleValueError(f"register_func: {name!r} is a built-in")
+    if name.startswith(_BUILTIN_PREFIX):
+        raise SuppleValueError(
+            f"register_func: cannot register {name!r}: names that start with {_BUILTIN_PREFIX!r} are reserved for "
+            "Supple's built-ins"
+        )
 
     def register(function: F) -> F:
         if not callable(function):

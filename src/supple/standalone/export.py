@@ -16,7 +16,7 @@ from supple.ir.expr import Function
 from supple.ir.module import Module
 from supple.ir.types import TensorType, TupleType, Type
 from supple.ir.verify import verify
-from supple.loading import DRAW, module_of
+from supple.loading import module_of
 from supple.lowering.functions import Lowered, lower_module
 from supple.lowering.kernels import parameter_type
 from supple.native import jit
@@ -27,6 +27,7 @@ from supple.runtime.emit import emit_program
 from supple.runtime.executable import Executable
 from supple.runtime.origin import bytes_of
 from supple.runtime.program import Callback, walk
+from supple.runtime.registry import DRAW
 from supple.runtime.structure import parameter_names
 from supple.standalone import elf
 from supple.standalone.interface import FUNCTIONS, emit_interface

@@ -153,7 +153,7 @@ def test_unsupported_operators_run_in_pytorch_with_one_warning(dynamic):
         with torch.profiler.profile() as profile:
             result = candidate(x)
     assert_matches(result, mixed(x))
-    (message,) = [str(warning.message) for warning in caught if "Supple" in str(warning.message)]
+    (message,) = [str(warning.message) for warning in caught if warning.category is supple.FallbackWarning]
     assert all(name in message for name in ("supple_tests.shuffle", "supple_tests.double_", "fft_r2c", __file__))
     ran = {event.name for event in profile.events()}
     assert "supple_tests::shuffle" in ran

@@ -208,7 +208,7 @@ TABLES = {
     "tensor-cores": on_tensor_cores(HALVES),
 }
 FURTHER_TABLES = {
-    "small-blocks": Table([*TILED, *REDUCTIONS, *LINES], SIZES[:2], f"{GPU} -max_threads=32 -shared_bytes=16384"),
+    "small-blocks": Table([*TILED, *REDUCTIONS, *LINES], SIZES[:2], f"{GPU} -max-threads=32 -shared-bytes=16384"),
     "halves": Table(HALVES, SIZES),
     "large": Table(LARGE[:1], SIZES),
     "large-tensor-cores": on_tensor_cores(LARGE[1:]),

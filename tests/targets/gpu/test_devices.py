@@ -253,7 +253,9 @@ def test_memory_is_reused():
     ("target", "message"),
     [
         ("opencl -arch=sm_80", "unknown option 'arch'"),
-        ("opencl -max_threads=8", "max_threads is an integer from 32 up"),
+        ("opencl -max-threads=8", "max-threads is an integer from 32 up"),
+        ("opencl -shared-bytes=8", "shared-bytes is an integer from 16384 up"),
+        ("opencl -max_threads=64", "unknown option 'max_threads'; the options are device, max-threads, shared-bytes"),
         ("opencl -device=first", "a device id is an integer"),
         ("cuda -arch=hopper", "written like sm_90"),
         ("cuda -arch=sm_11", "NVRTC cannot compile for sm_11"),

@@ -36,7 +36,7 @@ def test_schedules_print_parse_and_save(title):
 
 @pytest.mark.parametrize("title", TABLES)
 def test_schedules_keep_to_the_limits_of_a_block(title):
-    for kernel in scheduled(TABLES[title], "opencl -max_threads=100 -shared_bytes=16384").kernels.values():
+    for kernel in scheduled(TABLES[title], "opencl -max-threads=100 -shared-bytes=16384").kernels.values():
         for launch in launches(kernel):
             buffers = [stmt.buffer for stmt in statements(launch.body) if isinstance(stmt, Allocate)]
             assert launch.body[0].index.extent <= 100

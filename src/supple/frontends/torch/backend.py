@@ -21,7 +21,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.dlpack import from_dlpack
 
 from supple import compiler
-from supple.errors import SuppleError, SuppleTypeError, SuppleValueError
+from supple.errors import FallbackWarning, SuppleError, SuppleTypeError, SuppleValueError
 from supple.frontends.torch.devices import choose_target, with_copies
 from supple.frontends.torch.dynamo import input_names, weights_of
 from supple.frontends.torch.freeze import Entry, Frozen
@@ -29,7 +29,7 @@ from supple.frontends.torch.graphs import example_of
 from supple.frontends.torch.overlap import guard_overlap
 from supple.frontends.torch.partition import Segment
 from supple.frontends.torch.segments import Imported, adapted, import_segments
-from supple.frontends.torch.unsupported import FallbackWarning, listing, refusal
+from supple.frontends.torch.unsupported import listing, refusal
 from supple.ir.expr import Function
 from supple.ir.module import Module
 from supple.ir.types import TensorType

@@ -12,10 +12,6 @@ from supple.errors import Location, UnsupportedError
 _PLACES_SHOWN = 3
 
 
-class FallbackWarning(UserWarning):
-    """Some operators of a graph run in PyTorch."""
-
-
 @dataclass(frozen=True)
 class Unsupported:
     """One call. `root` is the node of the outermost graph that holds it, and `reason` may be empty."""

@@ -120,7 +120,7 @@ class _OpenCL(Backend):
             if function.threads > threads or shared > self._device.local_mem_size:
                 raise DeviceError(
                     f"{function.name} is too large for {self.name} ({self._device.name}); compile for the target "
-                    f'"opencl -max_threads={1 << threads.bit_length() - 1} -shared_bytes={self._device.local_mem_size}"'
+                    f'"opencl -max-threads={1 << threads.bit_length() - 1} -shared-bytes={self._device.local_mem_size}"'
                 )
             return kernel
 

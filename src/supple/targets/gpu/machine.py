@@ -17,7 +17,7 @@ WARP = 32
 
 _SHARED_BYTES = {"cuda": 48 << 10, "opencl": 32 << 10}  # what every device of the kind gives a block
 _FIRST_TENSOR_CORES = 80  # of those that multiply 16x16 by 16x8 in both half types
-_OPTIONS = ("device", "max_threads", "shared_bytes")
+_OPTIONS = ("device", "max-threads", "shared-bytes")
 
 
 def is_gpu(target: Target) -> bool:
@@ -38,8 +38,8 @@ class GPU:
         for name, _ in target.options:
             if name not in known:
                 raise SuppleValueError(f"target {target}: unknown option {name!r}; the options are {', '.join(known)}")
-        threads = min(_number(target, "max_threads", GPU.threads, WARP), GPU.threads)
-        shared_bytes = min(_number(target, "shared_bytes", _SHARED_BYTES[target.kind], 16 << 10), _SHARED_BYTES["cuda"])
+        threads = min(_number(target, "max-threads", GPU.threads, WARP), GPU.threads)
+        shared_bytes = min(_number(target, "shared-bytes", _SHARED_BYTES[target.kind], 16 << 10), _SHARED_BYTES["cuda"])
         return GPU(1 << threads.bit_length() - 1, shared_bytes, target.kind == "cuda" and _has_tensor_cores(target))
 
 

@@ -27,6 +27,7 @@ from supple.runtime.emit import emit_program
 from supple.runtime.executable import Executable
 from supple.runtime.origin import bytes_of
 from supple.runtime.program import Callback, walk
+from supple.runtime.registry import DRAW
 from supple.runtime.structure import parameter_names
 from supple.standalone import elf
 from supple.standalone.interface import FUNCTIONS, emit_interface
@@ -118,7 +119,13 @@ def _check_is_self_contained(lowered: Lowered) -> None:
     if any(target.kind != "llvm" for target in lowered.kernels):
         raise UnsupportedError("C export is for CPUs, and this module has kernels for a GPU")
     instructions = (instruction for function in lowered.program.functions for instruction in walk(function.body))
-    if names := dict.fromkeys(x.name for x in instructions if isinstance(x, Callback)):
+    names = dict.fromkeys(x.name for x in instructions if isinstance(x, Callback))
+    if DRAW in names:
+        raise UnsupportedError(
+            "this model draws random numbers with PyTorch, which C export cannot call: "
+            "pass them as an input, or call model.eval() if they are for dropout"
+        )
+    if names:
         raise UnsupportedError(f"C export has no Python to call, and this module calls {', '.join(names)}")
 
 

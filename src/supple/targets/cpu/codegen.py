@@ -8,7 +8,7 @@ its arguments may overlap.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Literal
@@ -87,6 +87,7 @@ def _emit_kernel(module: Module, name: str, kernel: Kernel, cpu: CPU) -> None:
     )
     member, private_memory, *words = f.parameters
     emitter = _StmtEmitter(f, member, cpu, may_overlap=not scheduled)
+    emitter.outputs = set(kernel.buffers).intersection(written_buffers(body))
     for param, word in zip(params, words, strict=True):
         emitter.names[param] = _scalar(f, word, param.dtype) if isinstance(param, Var) else word
     for buffer, offset in private.items():
@@ -151,6 +152,7 @@ _Access = Literal["first", "all"] | None  # who has touched memory since the las
 
 class _StmtEmitter(ExprEmitter):
     copies = 1  # of the current statement, that the unrolled loops around it make
+    outputs: Collection[Buffer] = ()
 
     @contextmanager
     def first_member(self, body: Body) -> Iterator[None]:
@@ -239,7 +241,9 @@ class _StmtEmitter(ExprEmitter):
                     )
                 case Prefetch(buffer, offset):
                     pointer = self.address(buffer, offset, {} if isinstance(offset, Index) else self.values(offset))
-                    f.call("llvm.prefetch.p0", VOID, pointer, *(constant(I32, hint) for hint in (0, 2, 1)))
+                    # A line that will be written must also be taken from the cores that have read it.
+                    hints = buffer in self.outputs, 2, 1
+                    f.call("llvm.prefetch.p0", VOID, pointer, *(constant(I32, hint) for hint in hints))
 
     def _may_unroll(self, steps: int) -> bool:
         return self.copies * steps <= _MOST_COPIES

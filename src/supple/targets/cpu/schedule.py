@@ -33,6 +33,7 @@ from supple.targets.cpu.attention import schedule_attention
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.matmul import choose_form, schedule_contraction
 from supple.targets.cpu.packing import Packer, Packing
+from supple.targets.cpu.padding import pad_in_place
 from supple.targets.cpu.rows import row_axes, schedule_rows, schedule_stage
 from supple.targets.cpu.tables import share_tables
 from supple.targets.cpu.winograd import Winograd, schedule_winograd
@@ -132,6 +133,7 @@ def _fits(arg: Expr, buffer: Buffer) -> bool:
 
 def schedule_kernels(module: Module, target: Target) -> Module:
     """Schedules the module's kernels for the CPU that `target` names."""
+    module = pad_in_place(module)
     with ThreadPoolExecutor(usable_cpus(), "supple-pack") as pool:
         scheduler = _Scheduler(module, CPU.from_target(target), Packer(pool))
         module = map_bindings(module, scheduler.call).with_functions(scheduler.kernels)

@@ -11,14 +11,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
-from supple.nodes import Interned
+from supple.nodes import Interned, post_order
 
 Scope: TypeAlias = Literal["global", "thread", "local", "shared"]
 ErrorKind: TypeAlias = Literal["ValueError", "IndexError", "ZeroDivisionError"]
+OPERANDS = attrgetter("operands")
 
 
 class Storage:
@@ -68,7 +70,12 @@ class Expr(Interned):
 
     @cached_property
     def lanes(self) -> int:
-        return max((operand.lanes for operand in self.operands), default=1)
+        return max([1, *[operand.lanes for operand in self.operands]])
+
+    @cached_property
+    def below(self) -> tuple[Expr, ...]:
+        """Each node that it is made of once, operands first. Most values are searched many times."""
+        return tuple(post_order(self.operands, OPERANDS))
 
     def __post_init__(self) -> None:
         _ = self.dtype, self.lanes  # cached from the leaves up, so that neither ever recurses

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from supple import arith
 from supple.arith import Dim, Symbol
-from supple.kernel.expr import Apply, Buffer, Cast, Checked, Expr, Index, Load, Reduce, Storage, Var
+from supple.kernel.expr import OPERANDS, Apply, Buffer, Cast, Checked, Expr, Index, Load, Reduce, Storage, Var
 from supple.kernel.scalar import apply, cast, checked, reinterpret
 from supple.kernel.stmt import (
     Allocate,
@@ -29,7 +29,7 @@ from supple.nodes import post_order
 
 def subexpressions(*roots: Expr) -> Iterator[Expr]:
     """Each distinct node once, operands first."""
-    return post_order(roots, lambda node: node.operands)
+    return iter((*roots[0].below, roots[0])) if len(roots) == 1 else post_order(roots, OPERANDS)
 
 
 def loads(*roots: Expr) -> list[Load]:
@@ -67,7 +67,10 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     """Rebuilds from the leaves up. `rule` sees each node once, over its new operands."""
     new: dict[Expr, Expr] = {}
     for node in subexpressions(root):
-        operands = tuple(new[operand] for operand in node.operands)
+        operands = tuple([new[operand] for operand in node.operands])
+        if operands == node.operands:
+            new[node] = rule(node)
+            continue
         rebuilt = with_operands(node, operands)
         # A node that simplifies away leaves what `rule` has seen already.
         new[node] = rule(rebuilt) if type(rebuilt) is type(node) and rebuilt not in operands else rebuilt
@@ -135,8 +138,10 @@ def bodies(stmt: Stmt) -> tuple[Body, ...]:
 
 def with_bodies(stmt: Stmt, rule: Callable[[Body], Body]) -> Stmt:
     match stmt:
-        case For(_, body) | While(_, body):
-            return replace(stmt, body=rule(body))
+        case For(index, body, kind):
+            return For(index, rule(body), kind)
+        case While(condition, body):
+            return While(condition, rule(body))
         case If(condition, then, otherwise):
             return If(condition, rule(then), rule(otherwise))
     return stmt
@@ -144,10 +149,12 @@ def with_bodies(stmt: Stmt, rule: Callable[[Body], Body]) -> Stmt:
 
 def statements(body: Body) -> Iterator[Stmt]:
     """Every statement, each before those inside it."""
-    for stmt in body:
-        yield stmt
-        for inner in bodies(stmt):
-            yield from statements(inner)
+    pending = list(body[::-1])
+    while pending:
+        yield (stmt := pending.pop())
+        if isinstance(stmt, (For, While, If)):
+            for inner in reversed(bodies(stmt)):
+                pending += inner[::-1]
 
 
 def expressions(stmt: Stmt) -> tuple[Expr, ...]:
@@ -220,6 +227,7 @@ def free_symbols(body: Body, buffers: Iterable[Buffer] = ()) -> list[Symbol]:
     """The symbols that `body` and the shapes of `buffers` need from outside, in a fixed order."""
     dims: list[Dim] = [size for buffer in buffers for size in buffer.shape]
     bound: list[Symbol] = []
+    values: list[Expr] = []
     for stmt in statements(body):
         match stmt:
             case Stage(_, axes):
@@ -228,11 +236,12 @@ def free_symbols(body: Body, buffers: Iterable[Buffer] = ()) -> list[Symbol]:
                 bound.append(index)
             case Allocate(buffer):
                 dims += buffer.shape
-        for node in subexpressions(*expressions(stmt)):
-            if isinstance(node, Index):
-                dims.append(node.value)
-            elif isinstance(node, Reduce):
-                bound += node.axes
+        values += expressions(stmt)
+    for node in subexpressions(*values):
+        if isinstance(node, Index):
+            dims.append(node.value)
+        elif isinstance(node, Reduce):
+            bound += node.axes
     dims += [limit for symbol in bound for limit in symbol.operands]
     inner = set(bound)
     return [symbol for symbol in arith.symbols_of(dims) if symbol not in inner]

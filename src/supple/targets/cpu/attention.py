@@ -17,19 +17,19 @@ import numpy as np
 
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
-from supple.kernel.axes import merge_axes, with_axes
+from supple.kernel.axes import merge_axes, stride, with_axes
 from supple.kernel.expr import Apply, Buffer, Checked, Const, Expr, Index, Load, Reduce
 from supple.kernel.loops import Loops
 from supple.kernel.patterns import Attention
 from supple.kernel.reduction import reduce_across, reduce_along, store
 from supple.kernel.scalar import apply, as_expr, fma, select
-from supple.kernel.stmt import Prefetch, Stage
+from supple.kernel.stmt import Stage
 from supple.kernel.vector_math import exp_of_non_positive
-from supple.kernel.walk import reductions, replace_nodes, split_offset, substitute, symbols_in
+from supple.kernel.walk import reductions, replace_nodes, substitute, symbols_in
 from supple.nodes import post_order
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.product import load_of
-from supple.targets.cpu.tile import LINE_BYTES, RowTiles, Tile, guess, multiply, named, task_index
+from supple.targets.cpu.tile import LINE_BYTES, RowTiles, Tile, guess, multiply, named, prefetch, task_index
 from supple.targets.cpu.transpose import transpose
 
 _MOST_QUERIES = 256  # in a task
@@ -82,11 +82,11 @@ def _query_by_query(loops: Loops, stage: Stage, form: Attention, axes: tuple[Sym
 
 def _prefetch_row(loops: Loops, factor: Expr, axis: Symbol) -> None:
     load = load_of(factor)
-    offset, per_line = split_offset(load.buffer, load.indices)[0], LINE_BYTES // dtypes.itemsize(load.dtype)
-    if isinstance(load.buffer, Buffer) and arith.stride_in(offset, axis) == 1:
+    if stride(load.buffer, load.indices, axis) == 1:
+        per_line = LINE_BYTES // dtypes.itemsize(load.dtype)
         lines = arith.ceildiv(axis.extent, per_line)
         with loops.loop("line", lines, "unrolled" if arith.prove_le(lines, 16) else "serial") as line:
-            loops.emit(Prefetch(load.buffer, Index(arith.substitute(offset, {axis: line * per_line}))))
+            prefetch(loops, load_of(substitute(load, {axis: line * per_line})))
 
 
 class _Schedule:

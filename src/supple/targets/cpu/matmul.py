@@ -28,9 +28,11 @@ from supple.kernel.walk import loads, replace_nodes, split_offset
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.matvec import schedule_few_rows
 from supple.targets.cpu.packing import Packing, is_packable
-from supple.targets.cpu.product import Product, load_of
-from supple.targets.cpu.tile import LINE_BYTES, RowTiles, Tile, guess, multiply, prefetch_panel, task_index
+from supple.targets.cpu.product import Product, in_memory_order, load_of
+from supple.targets.cpu.tile import LINE_BYTES, RowTiles, Tile, guess, multiply, prefetch, prefetch_panel, task_index
 from supple.targets.cpu.transpose import transpose
+
+_ROWS_AHEAD = 8
 
 
 def choose_form(stage: Stage, constants: Collection[Storage], cpu: CPU) -> tuple[Stage, bool] | None:
@@ -251,9 +253,7 @@ class _Schedule:
         ):
             count = max(rows * steps // per_line, 1)
             for number in (step // steps * count + extra for extra in range(count)):
-                access = load_of(following(number % rows, [number // rows * per_line]))
-                assert isinstance(access.buffer, Buffer)
-                self.loops.emit(Prefetch(access.buffer, Index(split_offset(access.buffer, access.indices)[0])))
+                prefetch(self.loops, load_of(following(number % rows, [number // rows * per_line])))
 
     def _prefetch_epilogue(self, batch: Dim, first_row: Dim, tile: Tile, first_column: Dim) -> None:
         """Fetches what the epilogue will touch for one tile, while that tile is being summed."""
@@ -277,21 +277,42 @@ class _Schedule:
         with loops.when(as_expr(columns % width) > 0), loops.grid("k", depth) as k:
             with loops.loop("c", width, "vectorized") as column:
                 loops.store(panels, (count - 1, *k, column), 0)
-        if stride(right.buffer, right.indices, self.form.product.axes[-1]) == 1:
-            with loops.grid("k", (count, *depth[:-1])) as (panel, *outer):
+        if run := self._consecutive_axes():
+            others, sizes = [at for at in range(len(depth)) if at not in run], [depth[at] for at in run]
+            with loops.grid("k", (count, *(depth[at] for at in others))) as (panel, *outer):
+
+                def step(offset: Dim) -> list[Dim]:
+                    places = zip((*others, *run), (*outer, *arith.unravel(offset, sizes)), strict=True)
+                    return [position for _, position in sorted(places)]
+
                 transpose(
                     loops,
                     self.cpu,
                     arith.minimum(width, columns - panel * width),
-                    depth[-1],
-                    lambda column, k: read((*outer, k), panel * width + column),
-                    lambda column, k, value: loops.store(panels, (panel, *outer, k, column), value),
+                    arith.product(sizes),
+                    lambda column, k: read(step(k), panel * width + column),
+                    lambda column, k, value: loops.store(panels, (panel, *step(k), column), value),
                 )
             return
         with loops.grid("k", depth) as k:
+            if stride(right.buffer, right.indices, self.product.n) == 1:  # rows this short do not make a stream
+                with loops.loop("line", arith.ceildiv(columns, LINE_BYTES // dtypes.itemsize(right.dtype))) as line:
+                    ahead = (*k[:-1], k[-1] + _ROWS_AHEAD)
+                    prefetch(loops, load_of(read(ahead, line * (LINE_BYTES // dtypes.itemsize(right.dtype)))))
             for first, whole, valid in (0, columns // width, width), (columns // width, 1, columns % width):
                 with loops.loop("panel", whole) as step, loops.loop("c", valid, "vectorized") as column:
                     loops.store(panels, (first + step, *k, column), read(k, (first + step) * width + column))
+
+    def _consecutive_axes(self) -> list[int]:
+        """The axes of the sum, by position and outermost first, that together walk a slice of the right operand."""
+        right, axes = load_of(self.form.right), self.form.product.axes
+        run: list[int] = []
+        for axis in reversed(in_memory_order(self.form.right, axes)):
+            span = arith.product(axes[at].extent for at in run)
+            if stride(right.buffer, right.indices, axis) != span or (0 in run and self.slices != 1):
+                break
+            run.insert(0, axes.index(axis))
+        return run
 
     def _epilogue(self, block: _Block) -> None:
         loops, product, stage = self.loops, self.product, self.product.stage

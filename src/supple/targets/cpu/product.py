@@ -16,7 +16,7 @@ from supple import arith
 from supple.arith import Dim, Symbol
 from supple.kernel.axes import merge_axes, merge_contiguous, stride
 from supple.kernel.evaluate import Array
-from supple.kernel.expr import Buffer, Expr, Load, Storage
+from supple.kernel.expr import Buffer, Expr, Load, Reduce, Storage
 from supple.kernel.loops import Loops
 from supple.kernel.patterns import Contraction, operand_load
 from supple.kernel.reduction import store
@@ -34,20 +34,36 @@ def load_of(factor: Expr) -> Load:
     return load
 
 
+def in_memory_order(factor: Expr, axes: Sequence[Symbol]) -> list[Symbol]:
+    """`axes`, from the one that moves `factor` furthest."""
+    load = load_of(factor)
+    return sorted(axes, key=lambda axis: -abs(guess(stride(load.buffer, load.indices, axis) or 0, 1 << 30)))
+
+
+def _ordered(form: Contraction, is_packed: bool) -> Reduce:
+    """The sum, walking the left operand in the order of its memory.
+
+    A convolution's weights have their channels outside the taps, and its image has them inside. Weights that are packed
+    in the call must be read in order too, so then the sum takes a few channels at a time through all the taps.
+    """
+    *outer, inner = in_memory_order(form.left, form.product.axes)
+    if is_packed or not outer or inner != in_memory_order(form.right, form.product.axes)[0]:
+        return replace(form.product, axes=(*outer, inner))
+    size = next((size for size in (32, 16) if inner.extent % size == 0), None)
+    if size is None or inner.extent == size:
+        return replace(form.product, axes=(*outer, inner))
+    high, low = Symbol(f"{inner.name}_high", 0, inner.extent // size), Symbol(f"{inner.name}_low", 0, size)
+    return Reduce("sum", (high, *outer, low), (substitute(form.product.args[0], {inner: high * size + low}),))
+
+
 class Product:
     """`stage` over the batch `g`, the rows `m` and the columns `n`. Its sum has the extents `depth`."""
 
     def __init__(self, loops: Loops, stage: Stage, swapped: bool, constants: Collection[Storage], cpu: CPU) -> None:
         form = Contraction.match(stage, swapped, scaled=True)
         assert form is not None
-        is_packed, left = is_packable(form.right, form, constants), load_of(form.left)
-
-        def distance(axis: Symbol) -> int:
-            return abs(guess(stride(left.buffer, left.indices, axis) or 0, 1 << 30))
-
-        # The sum walks the left operand in the order of its memory.
-        ordered = replace(form.product, axes=tuple(sorted(form.product.axes, key=distance, reverse=True)))
-        stage = replace(stage, value=replace_nodes(stage.value, {form.product: ordered}))
+        is_packed = is_packable(form.right, form, constants)
+        stage = replace(stage, value=replace_nodes(stage.value, {form.product: _ordered(form, is_packed)}))
         stage, self.g = merge_axes(stage, form.batch, "batch")
         stage, self.m = merge_axes(stage, form.rows, "m")
         stage, self.n = merge_axes(stage, form.columns, "n")

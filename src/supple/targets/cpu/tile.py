@@ -14,10 +14,11 @@ from functools import reduce
 
 from supple import arith, dtypes
 from supple.arith import Dim
-from supple.kernel.expr import Buffer, Expr, Index
+from supple.kernel.expr import Buffer, Expr, Index, Load
 from supple.kernel.loops import Loops
 from supple.kernel.scalar import apply, as_expr, multiply_add
 from supple.kernel.stmt import Prefetch
+from supple.kernel.walk import split_offset
 from supple.targets.cpu.machine import CPU
 
 LINE_BYTES = 64
@@ -118,6 +119,11 @@ class RowTiles:
             for shape in shapes:
                 with loops.when(apply("eq", height, shape.height) if len(shapes) > 1 else as_expr(True)):
                     body(first + step, row, shape)
+
+
+def prefetch(loops: Loops, load: Load) -> None:
+    assert isinstance(load.buffer, Buffer)
+    loops.emit(Prefetch(load.buffer, Index(split_offset(load.buffer, load.indices)[0])))
 
 
 def prefetch_panel(

@@ -16,6 +16,7 @@ from supple.ir.types import TensorType
 from supple.kernel.scalar import cast
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.matmul import Blocking
+from supple.targets.cpu.matvec import count_streams
 from supple.targets.cpu.tile import Tile
 
 # The widths stand for NEON's and AVX-512's tiles on any CPU, and the core counts for other ways to divide the work.
@@ -89,6 +90,24 @@ def test_every_row_count_on_packed_weights(target):
         assert_close(exe(x), torch.matmul(*exact(x, w)))
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_few_rows_read_streams_of_unequal_length(rows, target):
+    x, w, bias = random(2, rows, 19), random(2, 19, 357), random(357)
+    exe = build(lambda x: op("permute_dims", x @ Constant(w) + Constant(bias), (2, 0, 1)), x, target=target)
+    x64, w64, bias64 = exact(x, w, bias)
+    assert_close(exe(x), (x64 @ w64 + bias64).permute(2, 0, 1))
+
+
+@pytest.mark.parametrize("cores", [1, 2, 3, 8, 24, 64])
+@pytest.mark.parametrize("panels", [12, 36, 96, 3072])
+def test_a_few_rows_keep_any_number_of_cores_busy(panels, cores):
+    streams = count_streams(CPU.from_target(supple.Target(f"llvm -num-cores={cores}")), 1, panels, 6)
+    tasks = math.ceil(panels / streams)
+    assert math.ceil(panels / cores) >= 0.75 * math.ceil(tasks / cores) * streams
+    assert streams >= 3 or panels < 6 * cores
+
+
 def test_constant_on_the_left_and_a_transposed_result():
     w, x = random(37, 20), random(3, 20, 45)
     exe = build(lambda x: (Constant(w) @ x, op("permute_dims", Constant(w) @ x, (2, 0, 1))), x)
@@ -121,6 +140,17 @@ def test_attention(causal, target):
         full = np.where(np.tri(i, j, dtype=bool), mask, -math.inf) if causal else mask
         expected = F.scaled_dot_product_attention(*exact(q, k, v, full), enable_gqa=True)
         assert_close(exe(q, k, v, mask), expected, 1e-5)
+
+
+@pytest.mark.parametrize("queries", [1, 2, 5, 40])
+def test_attention_whose_grouped_heads_end_up_innermost(queries):
+    def body(q, k, v):
+        heads = op("nn.scaled_dot_product_attention", q, k, v, causal=True)
+        return op("reshape", op("permute_dims", heads, (0, 2, 1, 3)), (2, queries, 6 * 32))
+
+    q, k, v = random(2, 6, queries, 32), random(2, 2, 45, 32), 2 * random(2, 2, 45, 32)[..., ::-1].copy()
+    expected = F.scaled_dot_product_attention(*exact(q, k, v), is_causal=True, enable_gqa=True)
+    assert_close(build(body, q, k, v)(q, k, v), expected.transpose(1, 2).flatten(2), 1e-5)
 
 
 def test_attention_spreads_nan_to_its_own_query_only():
@@ -197,6 +227,19 @@ def test_convolution_between_two_others(shape, outputs, taps, stride, groups, ta
     x64, before64, w64, after64 = exact(x, before, w, after)
     middle = F.conv2d(F.conv2d(x64, before64).relu(), w64, None, stride, taps // 2, 1, groups)
     assert_close(build(body, x, target=target)(x), F.conv2d(F.max_pool2d(middle, 2, 1), after64), 5e-6)
+
+
+@pytest.mark.parametrize("channels, taps", [(96, 3), (48, 3), (21, 3), (80, 5)])
+def test_convolution_with_weights_that_are_packed_in_the_call(channels, taps):
+    x, before, w = random(2, 5, 9, 8), random(channels, 5, 1, 1), random(35, channels, taps, taps)
+
+    def body(x, w):
+        y = op("nn.conv2d", op("nn.conv2d", x, Constant(before)), w, padding=1)
+        return op("nn.max_pool2d", y, 2)
+
+    x64, before64, w64 = exact(x, before, w)
+    expected = F.max_pool2d(F.conv2d(F.conv2d(x64, before64), w64, padding=1), 2, 1)
+    assert_close(build(body, x, w)(x, w), expected, 5e-6)
 
 
 @pytest.mark.parametrize("target", TARGETS)

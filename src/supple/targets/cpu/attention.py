@@ -39,9 +39,9 @@ _KEYS_AHEAD = 16
 
 def schedule_attention(loops: Loops, stage: Stage, form: Attention, cpu: CPU) -> None:
     # Heads that share their keys are an axis of the queries too, but the lanes take the longest.
-    *heads, positions = [(axis,) for axis in sorted(form.queries, key=lambda axis: guess(axis.extent))] or [()]
-    stage, g = merge_axes(stage, sum(heads, form.batch), "batch")
-    stage, i = merge_axes(stage, positions, "query")
+    queries = sorted(form.queries, key=lambda axis: guess(axis.extent))
+    stage, g = merge_axes(stage, (*form.batch, *queries[:-1]), "batch")
+    stage, i = merge_axes(stage, queries[-1:], "query")
     stage, e = merge_axes(stage, form.features, "feature")
     merged = Attention.match(stage)
     assert merged is not None

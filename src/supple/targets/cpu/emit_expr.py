@@ -169,7 +169,12 @@ class ExprEmitter:
         f, pointer, element = self.f, self.names[buffer], memory_type(buffer.dtype)
         if isinstance(offset, Index):
             variable, fixed = self._split(offset.value)
-            return f.gep(pointer if variable is None else f.gep(pointer, variable, element), fixed, element)
+            if variable is not None:
+                pointer = f.gep(pointer, variable, element)
+                if self.unrolled:
+                    # The copies then count as one access to LLVM's strength reduction, which is slow with many.
+                    pointer = f.compute(PTR, f"freeze {pointer}")
+            return f.gep(pointer, fixed, element)
         if isinstance(offset, Apply) and offset.op == "add" and offset.args[0].lanes < offset.lanes:
             pointer, offset = f.gep(pointer, known[offset.args[0]], element), offset.args[1]
         return f.gep(pointer, known[offset], element)

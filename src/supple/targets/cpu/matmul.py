@@ -281,7 +281,7 @@ class _Schedule:
             others, sizes = [at for at in range(len(depth)) if at not in run], [depth[at] for at in run]
             with loops.grid("k", (count, *(depth[at] for at in others))) as (panel, *outer):
 
-                def step(offset: Dim) -> list[Dim]:
+                def point(offset: Dim) -> list[Dim]:
                     places = zip((*others, *run), (*outer, *arith.unravel(offset, sizes)), strict=True)
                     return [position for _, position in sorted(places)]
 
@@ -290,8 +290,8 @@ class _Schedule:
                     self.cpu,
                     arith.minimum(width, columns - panel * width),
                     arith.product(sizes),
-                    lambda column, k: read(step(k), panel * width + column),
-                    lambda column, k, value: loops.store(panels, (panel, *step(k), column), value),
+                    lambda column, k: read(point(k), panel * width + column),
+                    lambda column, k, value: loops.store(panels, (panel, *point(k), column), value),
                 )
             return
         with loops.grid("k", depth) as k:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from supple import arith
 from supple.arith import Dim, Symbol
-from supple.ir.expr import Binding, Block, Call, Expr, Global, Tuple, Var
+from supple.ir.expr import Binding, Block, Call, Expr, Global, Tuple
 from supple.ir.module import Module
 from supple.ir.types import TensorType
 from supple.ir.walk import leaves, map_blocks
@@ -84,7 +84,7 @@ def pad_in_place(module: Module) -> Module:
     def rule(block: Block) -> Block:
         bindings: dict[Expr, Binding] = {binding.var: binding for binding in block.bindings}
         values = (*(binding.value for binding in block.bindings), block.result)
-        uses = Counter(leaf for value in values for leaf in leaves(value) if isinstance(leaf, Var))
+        uses = Counter(leaf for value in values for leaf in leaves(value))
         for binding in block.bindings:
             match fused_call(binding):
                 case (padder, (source,)) if uses[source] == 1 and source in bindings:

@@ -72,7 +72,16 @@ def test_a_users_operator_is_not_cached(folder, monkeypatch):
     assert not folder.exists()
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-40], lambda data: data[:900] + data[901:]])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-40],
+        lambda data: data[:900] + data[901:],
+        lambda data: b"\xff" * 8 + data[8:],
+        lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+    ],
+)
 def test_a_damaged_entry_is_rebuilt(folder, damage):
     hits()
     (entry,) = folder.iterdir()

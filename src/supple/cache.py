@@ -1,8 +1,8 @@
 """Keeps compiled modules on disk, so that a second process has only to load them.
 
 An entry is named after a hash of all that shapes it: the module with its constants, the options, the CPU, and the
-compiler's own source. It holds only the constants that compiling made; the others come from the module again. It ends
-with a hash of its content and appears by an atomic rename, so a damaged entry is a miss, and processes need no lock.
+compiler's own source. It holds only the constants that compiling made; the others come from the module again. It starts
+with hashes of its content and appears by an atomic rename, so a damaged entry is a miss, and processes need no lock.
 The least recently used entries go when the folder outgrows its limit. No failure of the file system is an error.
 """
 
@@ -13,6 +13,7 @@ import hashlib
 import io
 import os
 import pickle
+import struct
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,12 +25,14 @@ import llvmlite
 import numpy as np
 from numpy.typing import NDArray
 
+from supple import dtypes
 from supple.errors import SuppleError
 from supple.ir.expr import Call
 from supple.ir.module import Module
 from supple.ir.walk import all_bindings
 from supple.native.files import replacing
 from supple.native.library import cache_directory
+from supple.runtime.constants import ConstantMemory
 from supple.runtime.cpus import usable_cpus
 from supple.runtime.origin import bytes_of
 from supple.runtime.program import Program
@@ -38,7 +41,7 @@ from supple.script.printer import to_script
 MAX_BYTES = 4 << 30
 """Of all entries together. A module whose constants take more than a quarter of it is not cached."""
 _WORTH_THREADS = 16 << 20  # bytes to hash
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_HEADER = struct.Struct("<Q32s32s")  # the size of the pickle that follows, its hash, and that of the arrays after it
 
 
 @dataclass(frozen=True)
@@ -95,28 +98,34 @@ class Entry:
         return Entry(digest.hexdigest(), arrays)
 
     def load(self) -> Artifact | None:
-        try:
-            stored = self._path.read_bytes()
-        except OSError:
-            return None
-        digest = hashlib.sha256(self._path.name.encode())
-        digest.update(memoryview(stored)[:-_DIGEST_BYTES])
-        if digest.digest() != stored[-_DIGEST_BYTES:]:
-            return None
-        with contextlib.suppress(OSError):
-            os.utime(self._path)
-        artifact: Artifact = _Reader(io.BytesIO(stored), self._arrays).load()
-        return artifact
+        with contextlib.suppress(OSError, EOFError, struct.error), open(self._path, "rb") as file:
+            size, of_pickle, of_arrays = _HEADER.unpack(file.read(_HEADER.size))
+            pickled = file.read(min(size, os.fstat(file.fileno()).st_size))
+            if self._digest(pickled) != of_pickle:
+                return None
+            reader = _Reader(pickled, self._arrays, file)
+            artifact: Artifact = reader.load()
+            if self._digest(_digest_of(reader.made)) != of_arrays:
+                return None
+            with contextlib.suppress(OSError):
+                os.utime(self._path)
+            return artifact
+        return None
 
     def store(self, artifact: Artifact) -> None:
-        folder = self._path.parent
+        folder, stream = self._path.parent, io.BytesIO()
+        writer = _Writer(stream, self._arrays)
+        writer.dump(artifact)
+        pickled = stream.getvalue()
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with replacing(self._path) as file:
-                hashed = _Hashed(file, self._path.name)
-                _Writer(hashed, self._arrays).dump(artifact)
-                file.write(hashed.digest.digest())
+                file.write(_HEADER.pack(len(pickled), self._digest(pickled), self._digest(_digest_of(writer.made))))
+                file.writelines([pickled, *map(bytes_of, writer.made)])
             _trim(folder)
+
+    def _digest(self, data: bytes) -> bytes:
+        return hashlib.sha256(self._path.name.encode() + data).digest()
 
 
 def _digest_of(arrays: Sequence[NDArray[Any]]) -> bytes:
@@ -129,33 +138,39 @@ def _digest_of(arrays: Sequence[NDArray[Any]]) -> bytes:
         return b"".join(pool.map(one, arrays))
 
 
-class _Hashed:
-    def __init__(self, file: IO[bytes], name: str) -> None:
-        self._file, self.digest = file, hashlib.sha256(name.encode())
-
-    def write(self, data: bytes | pickle.PickleBuffer) -> None:
-        self.digest.update(data)
-        self._file.write(data)
-
-
 class _Writer(pickle.Pickler):
-    """Writes each of the module's own arrays as its number."""
+    """Writes each of the module's own arrays as its number. The others are described, and listed in `made`."""
 
-    def __init__(self, file: _Hashed, arrays: Sequence[NDArray[Any]]) -> None:
+    def __init__(self, file: IO[bytes], arrays: Sequence[NDArray[Any]]) -> None:
         super().__init__(file, protocol=5)
         self._numbers = {id(array): number for number, array in enumerate(arrays)}
+        self.made: list[NDArray[Any]] = []
 
-    def persistent_id(self, value: object) -> int | None:
-        return self._numbers.get(id(value))
+    def persistent_id(self, value: object) -> object:
+        if not isinstance(value, np.ndarray) or id(value) in self._numbers:
+            return self._numbers.get(id(value))
+        self.made.append(value)
+        return value.shape, value.dtype.name
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], arrays: Sequence[NDArray[Any]]) -> None:
-        super().__init__(file)
-        self._arrays = arrays
+    """Reads the arrays that compiling made from `file`, straight into their final memory."""
 
-    def persistent_load(self, number: int) -> NDArray[Any]:
-        return self._arrays[number]
+    def __init__(self, pickled: bytes, arrays: Sequence[NDArray[Any]], file: io.BufferedReader) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._arrays, self._file = arrays, file
+        self._memory = ConstantMemory(os.fstat(file.fileno()).st_size - file.tell())
+        self.made: list[NDArray[Any]] = []
+
+    def persistent_load(self, key: int | tuple[tuple[int, ...], str]) -> NDArray[Any]:
+        if isinstance(key, int):
+            return self._arrays[key]
+        array = self._memory.allocate(key[0], dtypes.to_numpy(key[1]))
+        if self._file.readinto(bytes_of(array)) != array.nbytes:
+            raise EOFError
+        array.flags.writeable = False
+        self.made.append(array)
+        return array
 
 
 def _trim(folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib.util
 import os
 import time
@@ -14,6 +13,7 @@ from functools import partial
 from typing import Any, get_args
 
 from supple.cache import Artifact, Entry
+from supple.collector import collecting_once
 from supple.errors import SuppleError, SuppleTypeError, SuppleValueError, UnsupportedError
 from supple.ir.expr import Function
 from supple.ir.json import save_detached
@@ -30,7 +30,6 @@ from supple.passes.base import Pass, Sequential, pass_name
 from supple.passes.quantize import check_quantization, quantize_weights
 from supple.pipeline import get_default_pipeline
 from supple.runtime.callee import Variants
-from supple.runtime.constants import trim_heap
 from supple.runtime.emit import compile_program
 from supple.runtime.executable import Executable, Mode, Stats
 from supple.runtime.origin import Origin, settle
@@ -60,31 +59,17 @@ def compile(
     or a list of passes to run in place of the target's default pipeline. `exec_mode="bytecode"` runs the same program
     on a VM, for profiling and debugging. `quantize="int8"` rounds the constant weights of matrix products.
     """
-    with _collecting_once():
-        return _compile(source, args, kwargs, dynamic_shapes, target, pipeline, exec_mode, quantize, can_be_saved=True)
+    with collecting_once():
+        return _compile(source, args, kwargs, dynamic_shapes, target, pipeline, exec_mode, quantize, is_internal=False)
 
 
 def compile_for_calls(module: Module, target: TargetLike, pipeline: Pass | Iterable[Pass] | None = None) -> Executable:
-    """An executable that cannot be saved, and so keeps no copy of its module and of the weights that it has packed."""
-    with _collecting_once():
-        return _compile(module, None, None, None, target, pipeline, "compiled", None, can_be_saved=False)
+    """For a module that a front end has just built, and an executable that no user holds.
 
-
-@contextmanager
-def _collecting_once() -> Iterator[None]:
-    """Holds off Python's collector, whose passes over all of PyTorch take tenths of a second each.
-
-    All that compiling made is then still young, so one cheap pass frees the cycles that hold copies of weights.
+    The module is valid by construction. It will not be saved, so no copy of it or of its weights is kept.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-            gc.collect(0)
-        trim_heap()
+    with collecting_once():
+        return _compile(module, None, None, None, target, pipeline, "compiled", None, is_internal=True)
 
 
 def _compile(
@@ -96,7 +81,7 @@ def _compile(
     pipeline: Pass | Iterable[Pass] | None,
     exec_mode: Mode,
     quantize: str | None,
-    can_be_saved: bool,
+    is_internal: bool,
 ) -> Executable:
     if exec_mode not in get_args(Mode):
         raise SuppleValueError(f"unknown exec_mode {exec_mode!r}; the modes are {', '.join(get_args(Mode))}")
@@ -110,8 +95,9 @@ def _compile(
 
     clock = _Clock()
     module, rebuilders = _import(source, args, kwargs, dynamic_shapes, clock)
-    with clock.stage("verify"):
-        verify(module)
+    if not is_internal:
+        with clock.stage("verify"):
+            verify(module)
     if quantize is not None:
         with clock.stage("quantize"):
             module = quantize_weights(module)
@@ -135,7 +121,7 @@ def _compile(
         stored = (
             pool.submit(entry.store, replace(artifact, constants=[*artifact.constants])) if entry and is_new else None
         )
-        origin = _origin(module, target, custom is not None) if can_be_saved else None
+        origin = None if is_internal else _origin(module, target, custom is not None)
         del module, entry  # so that each constant is freed as soon as it has its final place
         executable = _load(artifact, exec_mode, rebuilders, variants, origin, clock.seconds)
         if stored:

@@ -21,7 +21,7 @@ from supple.nodes import post_order
 
 _CHAINS = 4  # independent vector accumulators, which hide the latency of an addition
 _MOST_UNROLLED = 7
-_FLOAT32_TERMS = 256  # that one float32 accumulator may add up; longer sums go through float64
+FLOAT32_TERMS = 256  # that one float32 accumulator may add up; longer sums go through float64
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Accumulator:
         """`sharing` slots divide the terms of one result among them. With `widen`, long sums are in float64."""
         dtype = dtypes.widened(node.args[0].dtype)
         terms = arith.product(axis.extent for axis in node.axes)
-        is_long = not arith.prove_le(terms, _FLOAT32_TERMS * sharing)
+        is_long = not arith.prove_le(terms, FLOAT32_TERMS * sharing)
         if widen and is_long and node.op == "sum" and dtype == "float32":
             dtype = "float64"
         kinds = {"argmax": (dtype, "int64"), "argmin": (dtype, "int64"), "softmax_mean": (dtype,) * 3}

@@ -295,3 +295,19 @@ def test_the_first_extreme_wins_and_nan_is_the_extreme(shape):
     results = build(lambda x: [op(name, x, axis) for name in ("argmax", "argmin") for axis in (0, 1, None)], shape)(x)
     expected = [reference(x, axis) for reference in (np.argmax, np.argmin) for axis in (0, 1, None)]
     assert [result.tolist() for result in results] == [reference.tolist() for reference in expected]
+
+
+@pytest.mark.parametrize("shapes", [[(300, 37), (300, 1), (300, 70)], [("m", "a"), ("m", "b"), ("m", "c")]])
+def test_a_concatenation_along_the_vectors_is_cut_into_pieces(shapes):
+    exe = build(lambda *xs: op("concat", xs, 1) * 2.0, *shapes)
+    for widths in [(37, 1, 70), *[(0, 9, 0), (3, 0, 8)] * isinstance(shapes[0][0], str)]:
+        arrays = [random(300, width) for width in widths]
+        np.testing.assert_array_equal(exe(*arrays), 2 * np.concatenate(arrays, 1))
+
+
+@pytest.mark.parametrize("shape", [(19, 33, 41), ("c", "h", "w")])
+def test_a_padded_transposition_is_cut_into_pieces(shape):
+    x = random(19, 33, 41)
+    exe = build(lambda x: op("nn.pad", op("permute_dims", x, (1, 2, 0)), [1, 2, 3, 1, 0, 0], pad_value=7.0), shape)
+    expected = np.pad(x.transpose(1, 2, 0), [(1, 2), (3, 1), (0, 0)], constant_values=7)
+    np.testing.assert_array_equal(exe(x), expected)

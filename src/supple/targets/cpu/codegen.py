@@ -18,7 +18,7 @@ from supple.arith import Symbol
 from supple.errors import UnsupportedError
 from supple.kernel import cost
 from supple.kernel.bounds import check_bounds
-from supple.kernel.expr import Buffer, Index, Var
+from supple.kernel.expr import Apply, Buffer, Expr, Index, Lane, Var
 from supple.kernel.reduction import lower_stages
 from supple.kernel.stmt import Allocate, Body, Evaluate, For, If, Kernel, Let, Prefetch, Stmt, Store, While
 from supple.kernel.vector_math import expand
@@ -115,6 +115,14 @@ def _scalar(f: Function, word: Value, dtype: str) -> Value:
     if dtypes.is_half(dtype):
         raise UnsupportedError(f"a kernel cannot take a {dtype} scalar; pass a float32 and cast it")
     return f.cast("fptrunc", f.cast("bitcast", word, F64), F32 if dtype == "float32" else F64)
+
+
+def _leading_lanes(mask: Expr | None) -> int | None:
+    """How many lanes a mask keeps, if it is the tail of a loop of constant length."""
+    match mask:
+        case Apply("lt", (Lane(lanes), Index(int(count)))) if lanes == tuple(range(len(lanes))):
+            return count if 1 < count < len(lanes) else None
+    return None
 
 
 def _is_parallel(stmt: Stmt) -> bool:
@@ -229,7 +237,11 @@ class _StmtEmitter(ExprEmitter):
                 case Store(buffer, (offset,), value, mask):
                     known = self.values(*expressions(stmt)[isinstance(offset, Index) :])
                     pointer = self.address(buffer, offset, known)
-                    self.store(buffer.dtype, pointer, known[value], None if mask is None else known[mask])
+                    if (count := _leading_lanes(mask)) and offset.lanes == 1 and self.cpu.register_bits < 512:
+                        # A few plain stores beat a masked one, which before AVX-512 may take dozens of cycles.
+                        self.store(buffer.dtype, pointer, f.shuffle(known[value], None, range(count)), None)
+                    else:
+                        self.store(buffer.dtype, pointer, known[value], None if mask is None else known[mask])
                 case Let(name, value):
                     self.names[name] = self.widen(self.value(value), 1 if isinstance(name, Symbol) else name.lanes)
                 case Evaluate(value):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import reduce
 
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
@@ -17,8 +18,9 @@ from supple.kernel.cost import on_stack
 from supple.kernel.expr import Buffer, Expr, Index, Load, Reduce
 from supple.kernel.loops import Loops
 from supple.kernel.patterns import dot_factors, is_heavy, shared_prefix
+from supple.kernel.pieces import boundaries, pieces
 from supple.kernel.predicate import predicate
-from supple.kernel.reduction import prefers_across, reduce_across, store
+from supple.kernel.reduction import FLOAT32_TERMS, prefers_across, reduce_across, store
 from supple.kernel.scalar import cast
 from supple.kernel.stmt import LoopKind, Stage
 from supple.kernel.walk import index_dims, loads, reductions, replace_nodes, rewrite, substitute, symbols_in
@@ -30,6 +32,7 @@ _MAP_BLOCK = 4096  # elements of the innermost axis in one task
 _TRANSPOSE_BLOCK = 64  # the side of a square whose cache lines stay until all of them is used
 _LONG_REDUCTION = 1 << 16  # terms from which a reduction with few results is shared among threads
 _PARTS = 64
+_STREAMS = 4
 _WIDEST_STRIP = 1024
 
 
@@ -114,6 +117,38 @@ def _reduce_parts(loops: Loops, stage: Stage, node: Reduce, cpu: CPU) -> Stage:
 
 def _nest(loops: Loops, stage: Stage, cpu: CPU, kind: LoopKind) -> None:
     stage = merge_contiguous(split_axes(stage))
+    if reductions(stage.value):
+        _whole_nest(loops, _in_streams(stage, cpu), cpu, kind)
+    elif _is_worth_cutting(stage, kind):
+        for piece in pieces(stage):
+            _whole_nest(loops, merge_contiguous(piece), cpu, kind)
+    else:
+        _whole_nest(loops, stage, cpu, kind)
+
+
+def _is_worth_cutting(stage: Stage, kind: LoopKind) -> bool:
+    """A choice by position is cheap, unless it makes masks of vectors or keeps a load from being transposed. Each
+    parallel piece costs a barrier."""
+    if not (found := boundaries(stage)) or (kind == "parallel" and arith.prove_lt(stage.buffer.size, _MAP_BLOCK * 4)):
+        return False
+    return found[-1][0] == stage.axes[-1] or any(step != 1 for step in strides(stage.value, stage.axes[-1]))
+
+
+def _in_streams(stage: Stage, cpu: CPU) -> Stage:
+    """Makes each term of a long sum from one of each quarter. Memory serves four streams faster than one, and only
+    a quarter of the additions are then in float64."""
+    match reductions(stage.value):
+        case [Reduce("sum", (axis,), (term,)) as node] if node.dtype == "float32" and isinstance(axis.extent, int):
+            is_long = axis.extent > FLOAT32_TERMS * (1 if prefers_across(stage) else 4 * cpu.lanes)
+            if is_long and axis.extent % _STREAMS == 0 and axis.start == 0:
+                step = Symbol(axis.name, 0, axis.extent // _STREAMS)
+                terms = [substitute(term, {axis: step + stream * step.extent}) for stream in range(_STREAMS)]
+                shorter = Reduce("sum", (step,), (reduce(Expr.__add__, terms),))
+                return replace(stage, value=replace_nodes(stage.value, {node: shorter}))
+    return stage
+
+
+def _whole_nest(loops: Loops, stage: Stage, cpu: CPU, kind: LoopKind) -> None:
     is_reduction = bool(reductions(stage.value))
     if not stage.axes or (is_reduction and not prefers_across(stage)):
         with _points(loops, stage.axes, [], kind) as (at, _):

@@ -17,76 +17,42 @@ import numpy as np
 
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
-from supple.kernel.axes import merge_axes, stride, with_axes
-from supple.kernel.expr import Apply, Buffer, Checked, Const, Expr, Index, Load, Reduce
+from supple.kernel.axes import merge_axes
+from supple.kernel.expr import Apply, Buffer, Checked, Const, Expr, Index, Load
 from supple.kernel.loops import Loops
 from supple.kernel.patterns import Attention
-from supple.kernel.reduction import reduce_across, reduce_along, store
-from supple.kernel.scalar import apply, as_expr, fma, select
+from supple.kernel.reduction import store
+from supple.kernel.scalar import apply, as_expr, constant_value, fma, select
 from supple.kernel.stmt import Stage
 from supple.kernel.vector_math import exp_of_non_positive
 from supple.kernel.walk import reductions, replace_nodes, substitute, symbols_in
 from supple.nodes import post_order
+from supple.targets.cpu.few_queries import schedule_few_queries
 from supple.targets.cpu.machine import CPU
-from supple.targets.cpu.product import load_of
-from supple.targets.cpu.tile import LINE_BYTES, RowTiles, Tile, guess, multiply, named, prefetch, task_index
+from supple.targets.cpu.tile import RowTiles, Tile, guess, multiply, named, task_index
 from supple.targets.cpu.transpose import transpose
 
 _MOST_QUERIES = 256  # in a task
 _TASKS_PER_CORE = 6
-_KEYS_AHEAD = 16
 
 
 def schedule_attention(loops: Loops, stage: Stage, form: Attention, cpu: CPU) -> None:
     # Heads that share their keys are an axis of the queries too, but the lanes take the longest.
     queries = sorted(form.queries, key=lambda axis: guess(axis.extent))
-    stage, g = merge_axes(stage, (*form.batch, *queries[:-1]), "batch")
-    stage, i = merge_axes(stage, queries[-1:], "query")
-    stage, e = merge_axes(stage, form.features, "feature")
-    merged = Attention.match(stage)
-    assert merged is not None
-    few = as_expr(i.extent) <= cpu.lanes // 4
-    with loops.when(few):
-        _query_by_query(loops, stage, merged, (g, i, e), cpu)
-    with loops.when(~few):
-        _Schedule(loops, stage, merged, (g, i, e), cpu).write()
-
-
-def _query_by_query(loops: Loops, stage: Stage, form: Attention, axes: tuple[Symbol, ...], cpu: CPU) -> None:
-    """For too few queries to fill the lanes, as in decoding: vectors run along the features and along the keys."""
-    (g, i, e), (j,), dtype = axes, form.mean.axes, form.mean.dtype
-    weights = loops.allocate("weights", (j.extent,), dtype, "thread")
-    with task_index(loops, (g.extent, i.extent)) as (batch, query):
-        at = {g: batch, i: query}
-        with loops.loop("j", j.extent) as key:
-            # A cache is read from memory, and so is fetched in two streams: the values, and the keys further on.
-            _prefetch_row(loops, substitute(form.value, {**at, j: key}), e)
-            _prefetch_row(loops, substitute(form.key, {**at, j: key + _KEYS_AHEAD}), form.dot.axes[0])
-            loops.store(weights, key, reduce_along(loops, substitute(form.dot, {**at, j: key}), cpu.lanes))
-        with loops.loop("j", j.extent, "vectorized") as key:
-            loops.store(weights, key, substitute(replace_nodes(form.logit, {form.dot: weights[j]}), {**at, j: key}))
-        highest = reduce_along(loops, Reduce("max", (j,), (weights[j],)), cpu.lanes)
-        peak = loops.let("peak", apply("max", highest, float(np.finfo(dtype).min)))
-        with loops.loop("j", j.extent, "vectorized") as key:
-            loops.store(weights, key, exp_of_non_positive(weights[key] - peak))
-        total = reduce_along(loops, Reduce("sum", (j,), (weights[j],)), cpu.lanes)
-        inverse = loops.let("inverse", select(apply("eq", total, 0), 0, 1 / total))
-        mean = Reduce("sum", (j,), (weights[j] * form.value,)) * inverse
-        row, slots = (
-            with_axes(replace(stage, value=replace_nodes(stage.value, {form.mean: mean})), [e], at),
-            4 * cpu.lanes,
-        )
-        with loops.loop("e", arith.ceildiv(e.extent, slots)) as block:
-            reduce_across(loops, row, block * slots, arith.minimum(slots, e.extent - block * slots), slots, widen=False)
-
-
-def _prefetch_row(loops: Loops, factor: Expr, axis: Symbol) -> None:
-    load = load_of(factor)
-    if stride(load.buffer, load.indices, axis) == 1:
-        per_line = LINE_BYTES // dtypes.itemsize(load.dtype)
-        lines = arith.ceildiv(axis.extent, per_line)
-        with loops.loop("line", lines, "unrolled" if arith.prove_le(lines, 16) else "serial") as line:
-            prefetch(loops, load_of(substitute(load, {axis: line * per_line})))
+    positions, count = (arith.product(axis.extent for axis in axes) for axes in (queries[-1:], queries))
+    few = (as_expr(positions) <= cpu.lanes // 4) | (as_expr(count) <= cpu.lanes // 2)
+    if constant_value(few) is not False:
+        with loops.when(few):
+            most = arith.product(axis.extent for axis in queries[:-1]) * (cpu.lanes // 2)
+            schedule_few_queries(loops, stage, form, queries[::-1], most, cpu)
+    if constant_value(few) is not True:
+        stage, g = merge_axes(stage, (*form.batch, *queries[:-1]), "batch")
+        stage, i = merge_axes(stage, queries[-1:], "query")
+        stage, e = merge_axes(stage, form.features, "feature")
+        merged = Attention.match(stage)
+        assert merged is not None
+        with loops.when(~few):
+            _Schedule(loops, stage, merged, (g, i, e), cpu).write()
 
 
 class _Schedule:

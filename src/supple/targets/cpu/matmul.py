@@ -32,6 +32,7 @@ from supple.targets.cpu.product import Product, in_memory_order, load_of
 from supple.targets.cpu.tile import LINE_BYTES, RowTiles, Tile, guess, multiply, prefetch, prefetch_panel, task_index
 from supple.targets.cpu.transpose import transpose
 
+_FEW_ROWS = 4  # with more, arithmetic takes longer than reading the weights
 _ROWS_AHEAD = 8
 
 
@@ -114,7 +115,7 @@ def schedule_contraction(
 ) -> list[Packing]:
     """Writes the loops, and gives the packed constants that they read."""
     product = Product(loops, stage, swapped, constants, cpu)
-    rows, few = product.m.extent, product.tile.height // 2 if product.packings else 0
+    rows, few = product.m.extent, min(product.tile.height, _FEW_ROWS) if product.packings else 0
     for count in range(1, few + 1):
         if not arith.prove_ne(rows, count):
             with loops.when(apply("eq", rows, count)):

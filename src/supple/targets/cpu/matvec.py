@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 
-from supple import arith
+from supple import arith, dtypes
 from supple.arith import Dim
 from supple.kernel.expr import Buffer, Expr
 from supple.kernel.scalar import as_expr, multiply_add
 from supple.kernel.walk import symbols_in
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.product import Product
-from supple.targets.cpu.tile import guess, named, task_index
+from supple.targets.cpu.tile import guess, named, prefetch_panel, task_index
 
 _SHARE_OF_BANDWIDTH = (0.62, 0.82, 0.9, 0.94, 0.94, 0.94)  # that a core reads with 1, 2, ... streams
 
@@ -36,7 +36,9 @@ def count_streams(cpu: CPU, batch: int, panels: int, most: int) -> int:
 def schedule_few_rows(product: Product, rows: int, cpu: CPU) -> None:
     """Writes the loops for a product that has exactly `rows` rows."""
     loops, form, width, panels = product.loops, product.form, product.tile.width, guess(product.panels)
-    streams = count_streams(cpu, guess(product.g.extent), panels, product.tile.height // rows)
+    # Registers hold the sums, an element of each row, and a weight as it widens.
+    vectors = -(-width * dtypes.itemsize(product.dtype) // (4 * cpu.lanes))
+    streams = count_streams(cpu, guess(product.g.extent), panels, (cpu.registers - rows - 2) // (rows * vectors))
     tasks = -(-panels // streams)
     by_group = form.scale is not None and form.product.axes[-1] not in symbols_in(form.scale)
 
@@ -59,6 +61,10 @@ def schedule_few_rows(product: Product, rows: int, cpu: CPU) -> None:
             return product.packed(batch, arith.minimum(stream * tasks + task, panels - 1), k, column)
 
         def add(sums: Buffer, k: Sequence[Dim]) -> None:
+            if streams == 1:
+                packed, size = product.packings[0].buffer, guess(arith.product(product.depth)) * width
+                following = (batch * panels + task + 1) * size
+                prefetch_panel(loops, packed, following, size, 1, 0, arith.ravel(k, product.depth), 1)
             with elements() as (stream, row, column):
                 weight = reduce(Expr.__mul__, weights(stream, k, column)[: 1 if by_group else None])
                 at = stream, row, column

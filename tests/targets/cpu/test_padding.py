@@ -38,3 +38,20 @@ def test_a_result_that_is_also_read_without_its_padding_is_kept():
     expected = torch.matmul(*exact(x, w))
     assert_close(plain, expected)
     assert_close(padded, F.pad(expected, (1, 1, 1, 1)))
+
+
+@pytest.mark.parametrize("rows", [13, "rows"])
+def test_rows_of_whole_pages_between_products_get_one_more_cache_line(rows):
+    x, weights = random(13, 9), [random(9, 1024), random(1024, 1024), random(1024, 5)]
+
+    def body(x):
+        for w in weights:
+            x = op("nn.relu", x @ Constant(w))
+        return x
+
+    exe = build(body, (rows, 9))
+    expected, *exact_weights = exact(x, *weights)
+    for w in exact_weights:
+        expected = (expected @ w).relu()
+    assert_close(exe(x), expected)
+    assert exe.stats.workspace_bytes == (2 * 13 * (4096 + 64) if rows == 13 else None)

@@ -1,30 +1,37 @@
-"""Makes a kernel write its result straight into the padded tensor that a convolution or a pool then reads.
+"""Makes a kernel of one stage write its result into a larger tensor, where that suits the result's only reader.
 
-Padding by a constant copies the whole tensor, which in a depthwise network costs as much as the convolution. Where the
-padding kernel is the only reader of a kernel of one stage, that stage writes at shifted indices, and a loop fills the
-border.
+- Padding by a constant copies the whole tensor, which in a depthwise network costs as much as the convolution. So the
+  stage writes at shifted indices, and a loop fills the border.
+- The rows of a tile that lie a multiple of a page apart all fall into one set of the first-level cache. So such an
+  operand of a product gets one more cache line in each row, which nothing reads.
 """
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 
-from supple import arith
+from supple import arith, dtypes
 from supple.arith import Dim, Symbol
-from supple.ir.expr import Binding, Block, Call, Expr, Global, Tuple
+from supple.ir.expr import Binding, Block, Call, Expr, Global, Tuple, Var
 from supple.ir.module import Module
 from supple.ir.types import TensorType
 from supple.ir.walk import leaves, map_blocks
 from supple.kernel import expr as scalars
 from supple.kernel.axes import is_in_order
-from supple.kernel.expr import Apply, Const, Load
+from supple.kernel.expr import Apply, Buffer, Const, Load
 from supple.kernel.loops import Loops
+from supple.kernel.patterns import is_heavy
 from supple.kernel.scalar import as_expr, constant_value, indices
 from supple.kernel.stmt import Kernel, Stage
-from supple.kernel.walk import index_dims, names_in, substitute
+from supple.kernel.walk import index_dims, loads, names_in, reductions, substitute, substitute_body, symbols_in
 from supple.nodes import Names
 from supple.ops.calls import call_kernel, call_tir
+from supple.targets.cpu.tile import LINE_BYTES
+
+_PAGE_BYTES = 4096
 
 
 def _merged(producer: Kernel, padder: Kernel) -> Kernel | None:
@@ -67,38 +74,77 @@ def _merged(producer: Kernel, padder: Kernel) -> Kernel | None:
     return replace(producer, params=params, body=body, private=True)
 
 
-def pad_in_place(module: Module) -> Module:
-    kernels, names = module.kernels, Names(module.functions)
-    merged: dict[tuple[str, str], str | None] = {}
-
-    def fused_call(binding: Binding) -> tuple[str, tuple[Expr, ...]] | None:
-        """The kernel and the inputs of a call that gives one tensor, and shares its symbols with the caller."""
-        match binding.value, binding.var.type:
-            case Call(op, (Global(name), Tuple(args))), TensorType() if op is call_tir and name in kernels:
-                kernel, types = kernels[name], [x.type for x in (*args, binding.var)]
-                is_own = [x.shape for x in kernel.buffers] == [getattr(x, "shape", None) for x in types]
-                if is_own and kernel.attrs.get("in_bounds") and not kernel.attrs.get("scheduled"):
-                    return (name, args) if kernel.params == kernel.buffers else None
+def _with_longer_rows(producer: Kernel, reader: Kernel, operand: Buffer) -> tuple[Kernel, Kernel] | None:
+    """Both kernels, if `reader` is a product that sums along the rows of `operand`, and those are whole pages."""
+    match producer.body, reader.body, operand.shape:
+        case [Stage() as stage], [Stage() as product], (_, *_, int(length)) if is_heavy(stage) and is_heavy(product):
+            itemsize = dtypes.itemsize(operand.dtype)
+        case _:
+            return None
+    accesses = [load.indices for load in loads(product.value) if load.buffer == operand]
+    summed = {axis for node in reductions(product.value) for axis in node.axes}
+    if not length or length * itemsize % _PAGE_BYTES or any(len(x) != operand.ndim for x in (stage.indices, *accesses)):
+        return None
+    if arith.prove_le(operand.size, 2 * length) or any(summed.isdisjoint(symbols_in(x[-1])) for x in accesses):
         return None
 
-    def rule(block: Block) -> Block:
+    def lengthened(kernel: Kernel, buffer: Buffer) -> Kernel:
+        longer = replace(buffer, shape=(*buffer.shape[:-1], length + LINE_BYTES // itemsize))
+        params = tuple(longer if param == buffer else param for param in kernel.params)
+        return replace(kernel, params=params, body=substitute_body(kernel.body, {}, {buffer: longer}), private=True)
+
+    return lengthened(producer, stage.buffer), lengthened(reader, operand)
+
+
+class _Rewriter:
+    def __init__(self, module: Module) -> None:
+        self.kernels, self._names = module.kernels, Names(module.functions)
+        self._known: dict[Kernel, str] = {}
+        self._merged, self._with_longer_rows = cache(_merged), cache(_with_longer_rows)
+
+    def _fused_call(self, binding: Binding) -> tuple[str, tuple[Expr, ...]] | None:
+        """The kernel and the inputs of a call that gives one tensor, and shares its symbols with the caller."""
+        match binding.value, binding.var.type:
+            case Call(op, (Global(name), Tuple(args))), TensorType() if op is call_tir and name in self.kernels:
+                kernel, shapes = self.kernels[name], [getattr(x.type, "shape", None) for x in (*args, binding.var)]
+                is_own = kernel.params == kernel.buffers and [x.shape for x in kernel.buffers] == shapes
+                if is_own and kernel.attrs.get("in_bounds") and not kernel.attrs.get("scheduled"):
+                    return name, args
+        return None
+
+    def _calling(self, binding: Binding, var: Var, hint: str, kernel: Kernel, args: Iterable[Expr]) -> Binding:
+        if kernel not in self._known:
+            self._known[kernel] = self._names.fresh(hint)
+            self.kernels[self._known[kernel]] = kernel
+        return replace(binding, var=var, value=call_kernel(self._known[kernel], kernel, args, var.type))
+
+    def block(self, block: Block) -> Block:
+        # By the variable that each place was written with, whatever it binds now.
         bindings: dict[Expr, Binding] = {binding.var: binding for binding in block.bindings}
         values = (*(binding.value for binding in block.bindings), block.result)
         uses = Counter(leaf for value in values for leaf in leaves(value))
         for binding in block.bindings:
-            match fused_call(binding):
-                case (padder, (source,)) if uses[source] == 1 and source in bindings:
-                    earlier = bindings[source]
-                    if (call := fused_call(earlier)) is None or earlier.dataflow != binding.dataflow:
-                        continue
-                    if (call[0], padder) not in merged:
-                        kernel = _merged(kernels[call[0]], kernels[padder])
-                        merged[call[0], padder] = name = names.fresh(call[0]) if kernel else None
-                        kernels.update({name: kernel} if name and kernel else {})
-                    if name := merged[call[0], padder]:
-                        value = call_kernel(name, kernels[name], call[1], binding.var.type)
-                        bindings[source] = replace(earlier, var=binding.var, value=value)
-                        del bindings[binding.var]
+            name, args = self._fused_call(binding) or ("", ())
+            for position, source in enumerate(args):
+                earlier = bindings.get(source)
+                if uses[source] != 1 or earlier is None or earlier.dataflow != binding.dataflow:
+                    continue
+                if (call := self._fused_call(earlier)) is None:
+                    continue
+                producer, reader = self.kernels[call[0]], self.kernels[name]
+                if len(args) == 1 and (kernel := self._merged(producer, reader)):
+                    bindings[source] = self._calling(earlier, binding.var, call[0], kernel, call[1])
+                    del bindings[binding.var]
+                elif pair := self._with_longer_rows(producer, reader, reader.buffers[position]):
+                    assert isinstance(earlier.var.type, TensorType)
+                    longer = Var(earlier.var.name, replace(earlier.var.type, shape=pair[0].buffers[-1].shape))
+                    bindings[source] = self._calling(earlier, longer, call[0], pair[0], call[1])
+                    inputs = (longer if arg is source else arg for arg in args)
+                    bindings[binding.var] = self._calling(binding, binding.var, name, pair[1], inputs)
+                    break
         return Block(tuple(bindings.values()), block.result)
 
-    return map_blocks(module, rule).with_functions(kernels)
+
+def pad_in_place(module: Module) -> Module:
+    rewriter = _Rewriter(module)
+    return map_blocks(module, rewriter.block).with_functions(rewriter.kernels)

@@ -32,7 +32,8 @@ def test_each_cpu_gets_its_own_vectors_and_a_tile_that_stays_in_registers(target
     loops = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s(?:j\w+|b\.\w+|cbnz\s\w+,)\s+\1$", text, re.M | re.S)
     hottest = max((body for _, body in loops), key=lambda body: len(re.findall(multiply_add, body)))
     assert len(re.findall(multiply_add, hottest)) >= 16
-    assert not re.search(r"mm\d+.*\(%r[sb]p\)|\(%r[sb]p\).*mm\d+|q\d+, \[sp", hottest)
+    stack = r"\(%r[sb]p\)" if re.search(r"movq\s+%rsp, %rbp", text) else r"\(%rsp\)"  # else rbp is any pointer
+    assert not re.search(rf"mm\d+.*{stack}|{stack}.*mm\d+|q\d+, \[sp", hottest)
     assert not re.search(r"call\w*\s+(?!mem|product|\*)\w|bl\s+(?!mem|product)\w", text)
 
 

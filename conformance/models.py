@@ -8,6 +8,7 @@ A family uses its published weights if it names a checkpoint, and otherwise a sm
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves
 
 import supple
@@ -77,7 +80,32 @@ class Family:
         return model
 
     def published(self) -> torch.nn.Module:
-        return getattr(transformers, self.architecture).from_pretrained(self.checkpoint, dtype=torch.float32).eval()
+        architecture = getattr(transformers, self.architecture)
+        config = architecture.config_class.from_pretrained(self.checkpoint)
+        if getattr(getattr(config, "backbone_config", None), "model_type", None) == "timm_backbone":
+            return _without_timm(architecture, config, self.checkpoint).eval()
+        return architecture.from_pretrained(self.checkpoint, dtype=torch.float32).eval()
+
+
+def _resnet_key(key: str) -> str:
+    """What `transformers` calls a weight of `timm`'s ResNet, which counts stages and convolutions from 1."""
+    key = re.sub(r"\.layer(\d)\.(\d+)\.", lambda m: f".encoder.stages.{int(m[1]) - 1}.layers.{m[2]}.", key)
+    key = re.sub(r"(?<=\d)\.(conv|bn)(\d)\.", lambda m: f".layer.{int(m[2]) - 1}.{m[1]}.", key)
+    key = re.sub(r"\.(conv|bn)1\.", r".embedder.embedder.\1.", key)
+    key = key.replace(".downsample.0.", ".shortcut.conv.").replace(".downsample.1.", ".shortcut.bn.")
+    return key.replace(".conv.", ".convolution.").replace(".bn.", ".normalization.")
+
+
+def _without_timm(architecture: Any, config: Any, checkpoint: str) -> torch.nn.Module:
+    """A model whose backbone is `timm`'s ResNet-50, on the same network from `transformers`."""
+    assert config.backbone_config.backbone == "resnet50", f"cannot replace {config.backbone_config.backbone}"
+    config.backbone_config = transformers.ResNetConfig(out_indices=config.backbone_config.out_indices)
+    saved = load_file(hf_hub_download(checkpoint, "model.safetensors"))
+    # A frozen batch norm has no count of batches.
+    weights = {_resnet_key(key): x for key, x in saved.items() if not key.endswith(".num_batches_tracked")}
+    model, faults = architecture.from_pretrained(None, config=config, state_dict=weights, output_loading_info=True)
+    assert not any(faults.values()), f"{checkpoint} does not fit: {faults}"
+    return model
 
 
 _ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
@@ -158,13 +186,15 @@ def relative_error(family: Family, model: Any, entry_point: str) -> float:
     """The largest error of any result against its largest element, on an input other than the example."""
     example, inputs = family.inputs(model.config), family.inputs(model.config)
     with torch.no_grad():
+        # First, because some models install hooks in their first call, under a lock that Dynamo cannot trace.
+        expected = model(**inputs)
         if entry_point == "supple.compile":
             candidate = supple.compile(model, (), example)
         else:
             torch.compiler.reset()
             candidate = torch.compile(model, backend="supple", fullgraph=True, options={"fallback": False})
             candidate(**example)
-        actual, expected = candidate(**inputs), model(**inputs)
+        actual = candidate(**inputs)
     assert type(actual) is type(expected), f"got a {type(actual).__name__}"
     errors = []
     for found, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):

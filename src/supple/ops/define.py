@@ -146,8 +146,10 @@ def _infer(
 
     def stand_in(value: Expr, type_: TensorType) -> Tensor:
         seen.append(type_)
-        unknown = tuple(Symbol(f"?{len(seen)}.{axis}") for axis in range(type_.ndim or 0))
-        return Tensor(unknown if type_.shape is None else type_.shape, type_.dtype or "")
+        shape = type_.shape
+        if shape is None:
+            shape = tuple(Symbol(f"?{len(seen)}.{axis}") for axis in range(type_.ndim or 0))
+        return Tensor(shape, type_.dtype or "")
 
     converted = definition_arguments(signature, operands, arguments, stand_in)
     device = common_device(seen)
@@ -159,6 +161,9 @@ def _infer(
             return TupleType(tuple(map(type_of, result)))
         if any(arith.prove_lt(size, 0) for size in result.shape):
             raise SuppleValueError(f"a size is negative: {list(result.shape)}")
-        return forget_symbols(TensorType(result.shape, result.dtype, device), lambda symbol: symbol.name[0] != "?")
+        type_ = TensorType(result.shape, result.dtype, device)
+        if all(isinstance(size, int) for size in result.shape):
+            return type_
+        return forget_symbols(type_, lambda symbol: symbol.name[0] != "?")
 
     return type_of(define(**converted))

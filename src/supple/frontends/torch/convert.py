@@ -26,6 +26,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 from torch._ops import OpOverload, OpOverloadPacket
@@ -121,6 +122,7 @@ def converts(*operators: Operator | str) -> Callable[[AnyConverter], AnyConverte
     def register(converter: AnyConverter) -> AnyConverter:
         for operator in operators:
             _CONVERTERS.setdefault(operator, []).append((converter, inspect.signature(converter)))
+        converters_of.cache_clear()
         return converter
 
     return register
@@ -131,8 +133,13 @@ def define(operators: Operator | Sequence[Operator], converter: Converter) -> No
     converts(*(operators if isinstance(operators, Sequence) else [operators]))(converter)
 
 
-def converters_of(op: OpOverload[..., Any]) -> Iterator[Converter]:
+@cache
+def converters_of(op: OpOverload[..., Any]) -> tuple[Converter, ...]:
     """The converters that may take a call of `op`, in the order in which they are tried."""
+    return tuple(_fitting(op))
+
+
+def _fitting(op: OpOverload[..., Any]) -> Iterator[Converter]:
     if op._schema.is_mutable:
         return
     parameters = [argument for argument in op._schema.arguments if argument.name not in IGNORED]

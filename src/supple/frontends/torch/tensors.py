@@ -8,24 +8,23 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from supple import dtypes
 from supple.ir.expr import Constant
 
 
 def obstacle(values: Any) -> str | None:
-    """A phrase for the first tensor among nested `values` that a graph value cannot stand for."""
-    for x in tree_leaves(values):
-        if isinstance(x, torch.Tensor):
-            dtype = str(x.dtype).removeprefix("torch.")
-            if dtype not in dtypes.BITS:
-                return f"{dtype} tensors"
-            if x.layout != torch.strided or x.is_nested:
-                return "sparse or nested tensors"
-            if x.device.type not in ("cpu", "cuda"):
-                return f"tensors on {x.device}"
-    return None
+    """A phrase for the first tensor among nested lists of `values` that a graph value cannot stand for."""
+    if isinstance(values, tuple | list):
+        return next(filter(None, map(obstacle, values)), None)
+    if not isinstance(values, torch.Tensor):
+        return None
+    dtype = str(values.dtype).removeprefix("torch.")
+    if dtype not in dtypes.BITS:
+        return f"{dtype} tensors"
+    if values.layout != torch.strided or values.is_nested:
+        return "sparse or nested tensors"
+    return None if values.device.type in ("cpu", "cuda") else f"tensors on {values.device}"
 
 
 def memory_order(x: torch.Tensor) -> tuple[int, ...] | None:
@@ -33,7 +32,8 @@ def memory_order(x: torch.Tensor) -> tuple[int, ...] | None:
 
     Axes of size 1 keep their place. Symbolic strides are compared without adding a guard.
     """
-    if any(statically_known_true(size == 0) for size in x.shape):
+    is_static = all(isinstance(size, int) for size in (*x.shape, *x.stride()))
+    if (is_static and x.is_contiguous()) or any(statically_known_true(size == 0) for size in x.shape):
         return tuple(range(x.ndim))
     placed = [axis for axis in range(x.ndim) if not statically_known_true(x.shape[axis] == 1)]
     pending, order = list(placed), []

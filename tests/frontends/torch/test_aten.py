@@ -217,9 +217,55 @@ FORWARD = [
         ],
         *(X, given([0, 2, 1, 1, 2, 2], "int64"), given([0, 3, 3, 4], "int64")),
     ),
+    row(
+        "special-functions",
+        lambda x: (x.lgamma(), x.digamma(), (x / 2).erfinv(), torch.special.log_ndtr(x), x.abs().polygamma(1)),
+        given([math.nan, -math.inf, -40.5, -2.0, -1.5, -0.0, 1e-20, 0.3, 1.9999, 2.0, 25.0, math.inf]),
+    ),
+    row("logcumsumexp", lambda x: x.logcumsumexp(0), given([-math.inf, -math.inf, -900.0, -901.0, 0.5, 900.0])),
+    row("windows", lambda x: x * torch.hamming_window(5) + torch.blackman_window(5, periodic=False), X),
+    row(
+        "triangular-systems",
+        lambda x: (
+            torch.linalg.solve_triangular(x[:, :3], x, upper=False, unitriangular=True),
+            torch.linalg.solve_triangular(x[:, :3].exp(), x.T, upper=True, left=False),
+        ),
+        X,
+    ),
+    row(
+        "volume-sampling",
+        lambda x, grid: F.grid_sample(x, grid, align_corners=True),
+        normal(1, 2, 2, 3, 4),
+        normal(1, 1, 2, 3, 3),
+    ),
 ]
 
 BACKWARD = [
+    row("activations", lambda x: (F.silu(x), F.mish(x), F.rrelu(x)), X),
+    row(
+        "layers",
+        lambda x, w: (
+            F.bilinear(x, x[:, :3], w),
+            torch._weight_norm(w, w[:, :1, :1] * 2),
+            torch.fake_quantize_per_channel_affine(x, torch.full((3,), 0.1), torch.arange(3).int(), 0, -8, 7),
+            torch.cdist(x, x * 2, 3),
+            x.masked_scatter(x[0] > 0, w),
+        ),
+        *(X, normal(2, 5, 3)),
+    ),
+    row(
+        "image-sampling",
+        lambda x, grid: (
+            F.grid_sample(F.pad(x, (2, -1, 0, 1), "replicate"), grid, "bilinear", "reflection", False),
+            F.interpolate(x, (2, 7), mode="bilinear", antialias=True),
+        ),
+        *(IMAGE, normal(2, 1, 3, 2)),
+    ),
+    row(
+        "embedding-bags",
+        lambda table, i, starts: tuple(F.embedding_bag(i, table, starts, mode=mode) for mode in ("mean", "max")),
+        *(X, given([0, 2, 1, 1, 2, 2], "int64"), given([0, 3, 3, 4], "int64")),
+    ),
     row(
         "convolutions",
         lambda x, w, b: (F.conv2d(x, w, b, (2, 3), 1, (2, 1), 2), F.conv_transpose2d(x, w, b, (2, 3), 1, (1, 2), 2)),

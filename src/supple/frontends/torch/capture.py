@@ -10,10 +10,10 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch.fx import GraphModule, Node
 
-from supple.errors import SuppleTypeError
+from supple.errors import SuppleTypeError, UnsupportedError
 from supple.frontends.torch.decompose import Tracer
 from supple.frontends.torch.dynamo import input_names, weights_of
-from supple.frontends.torch.function import FunctionBuilder, Input
+from supple.frontends.torch.function import FunctionBuilder, Input, check_results
 from supple.frontends.torch.graphs import example_of
 from supple.frontends.torch.tensors import constant, obstacle
 from supple.frontends.torch.unsupported import Unsupported, refusal
@@ -60,12 +60,16 @@ def _function(
     graph: GraphModule, names: dict[Node, str], weights: dict[Node, torch.Tensor], unsupported: list[Unsupported]
 ) -> Function:
     placeholders = graph.graph.find_nodes(op="placeholder")
-    held = [node for node in placeholders if not obstacle(example_of(node))]
+    held = [node for node in placeholders if not obstacle(example_of(node), as_pairs=True)]
     inputs = [node for node in held if node not in weights and not isinstance(example_of(node), int | float)]
+    if reason := obstacle(list(map(example_of, inputs))):
+        raise UnsupportedError(f"a graph takes {reason}, which Supple does not support")
     builder = FunctionBuilder(Tracer.of(graph.graph), [Input(names.get(x, x.name), example_of(x)) for x in inputs])
     values = dict(zip(inputs, builder.values, strict=True))
     values |= {node: constant(weights[node], snapshot=True) for node in held if node in weights}
     outputs = builder.importer.call(graph, [values.get(node, example_of(node)) for node in placeholders])
     unsupported += builder.importer.unsupported
+    if not unsupported:
+        check_results(graph.graph)
     results = builder.results(outputs, [None] * len(outputs))
     return builder.finish(results[0] if len(results) == 1 else Tuple(tuple(results)))

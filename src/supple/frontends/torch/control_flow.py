@@ -29,6 +29,12 @@ if TYPE_CHECKING:
 _LOOP_DEPTH = 48  # allows 2**49 - 1 iterations
 
 
+def is_region(op: object) -> bool:
+    """Whether it only marks some calls, which are then imported like any others."""
+    regions = "wrap_with_set_grad_enabled", "wrap_with_autocast", "invoke_subgraph"
+    return isinstance(op, HigherOrderOperator) and op.__name__ in regions
+
+
 def convert(importer: Importer, op: HigherOrderOperator, args: Sequence[Any], examples: Any) -> list[Any]:
     match op.__name__, args:
         case "wrap_with_set_grad_enabled", (_, body, *operands):

@@ -42,7 +42,9 @@ def decomposes(*operators: OpOverload[..., Any] | str) -> Callable[[AnyRule], An
 
 
 def rule_for(op: OpOverload[..., Any]) -> Rule | None:
-    return _RULES.get(op._name) or (op.decompose if is_composite(op) else decomposition_table.get(op))
+    # An operator that has a kernel beside its composite one, as `silu_backward` does, is traced as itself.
+    is_spelled_out = is_composite(op) and not torch._C._dispatch_has_kernel_for_dispatch_key(op._name, "CPU")
+    return _RULES.get(op._name) or (op.decompose if is_spelled_out else decomposition_table.get(op))
 
 
 def is_traced(x: object) -> bool:

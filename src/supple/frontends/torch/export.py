@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map
 from supple.errors import SuppleError, SuppleTypeError, SuppleValueError, UnsupportedError
 from supple.frontends.torch import ranges
 from supple.frontends.torch.decompose import Tracer
-from supple.frontends.torch.function import FunctionBuilder, Input
+from supple.frontends.torch.function import FunctionBuilder, Input, check_results
 from supple.frontends.torch.graphs import example_of
 from supple.frontends.torch.locations import recording_lines
 from supple.frontends.torch.mutation import needs_functionalising
@@ -173,6 +173,7 @@ def _import_program(exported: ExportedProgram, arguments: Sequence[Argument]) ->
         results = builder.importer.call(program.graph_module, [values.get(n, example_of(n)) for n in placeholders])
         if builder.importer.unsupported:
             raise refusal(builder.importer.unsupported, f"{_USE_BACKEND} runs these in PyTorch, and compiles the rest.")
+        check_results(program.graph)
         kinds = [spec.kind for spec in program.graph_signature.output_specs]
         leaves, flat = _flat_results(
             [x for x, kind in zip(results, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
@@ -190,8 +191,8 @@ def _weights(program: ExportedProgram) -> dict[torch.fx.Node, Any]:
     weights = {}
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
         x = held.get(spec.target or "")
-        if node.users and isinstance(x, torch.Tensor) and not obstacle(x):
-            key = (x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_neg())
+        if node.users and isinstance(x, torch.Tensor) and not obstacle(x, as_pairs=True):
+            key = (x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_neg(), x.is_conj())
             weights[node] = snapshots[key] = snapshots.get(key) or constant(x, snapshot=True)
     return weights
 
@@ -204,8 +205,6 @@ def _flat_results(results: Sequence[Any]) -> tuple[list[Node], list[Any]]:
         if isinstance(result, (Expr, *SYMBOLIC)):
             leaves.append(("value", len(flat)))
             flat.append(result)
-        elif isinstance(result, torch.Tensor):
-            raise UnsupportedError(f"the model returns {obstacle(result)}, which Supple does not support")
         else:
             leaves.append(("constant", result))
     return leaves, flat

@@ -7,14 +7,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.fx import Graph
 
 from supple import dtypes
 from supple.arith import Dim, Symbol
-from supple.frontends.torch import aten, experts, recurrent, rules  # noqa: F401 (they fill the tables)
+from supple.errors import UnsupportedError
+from supple.frontends.torch import aten, experts, gradients, grids, recurrent, rules, special  # noqa: F401 (tables)
 from supple.frontends.torch.decompose import Tracer
+from supple.frontends.torch.graphs import example_of
 from supple.frontends.torch.importer import Importer
 from supple.frontends.torch.scalars import Scalars, expression
-from supple.frontends.torch.tensors import inverse
+from supple.frontends.torch.tensors import inverse, obstacle
 from supple.ir.builder import Bindings
 from supple.ir.expr import Block, Call, Expr, Function, GetItem, If, MatchCast, Var
 from supple.ir.relations import symbols_in
@@ -97,6 +100,12 @@ class FunctionBuilder:
         pure = all(is_pure(binding.value) for binding in items)
         result_type = forget_symbols(result.type, visible.__contains__)
         return Function(tuple(self.params), Block(tuple(bindings), result), result_type, pure, attrs=Attrs(attrs))
+
+
+def check_results(graph: Graph) -> None:
+    """For a function that is called as it is, with nothing around it to convert its results."""
+    if reason := obstacle(list(map(example_of, graph.output_node().all_input_nodes))):
+        raise UnsupportedError(f"the model returns {reason}, which Supple does not support")
 
 
 def with_constants(function: Function, constants: Mapping[int, Expr]) -> Function:

@@ -42,7 +42,9 @@ def is_view(node: Node) -> bool:
     """Whether it always shares the memory of its first argument."""
     if node.target is operator.getitem:
         return is_view(node.all_input_nodes[0])
-    return isinstance(node.target, OpOverload) and node.target.is_view and not is_composite(node.target)
+    # A Python number may stand for the argument.
+    op = node.target
+    return isinstance(op, OpOverload) and op.is_view and not is_composite(op) and isinstance(node.args[0], Node)
 
 
 def _has_effect(node: Node) -> bool:

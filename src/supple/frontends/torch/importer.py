@@ -26,13 +26,14 @@ from supple import arith, dtypes
 from supple.arith import Sym, Symbol
 from supple.errors import SuppleError
 from supple.frontends.torch import assertions, control_flow, random
+from supple.frontends.torch.complex_numbers import SAME_VALUE, complex_rule
 from supple.frontends.torch.convert import IGNORED, Context, Declined, cast, converters_of, shape_of
-from supple.frontends.torch.decompose import Tracer, is_traced, rule_for
+from supple.frontends.torch.decompose import Rule, Tracer, is_traced, rule_for
 from supple.frontends.torch.graphs import ITEMS, example_of, is_size_arithmetic, is_view, live_nodes, operator_name
 from supple.frontends.torch.locations import location_of
 from supple.frontends.torch.mutation import functional_form, writes
 from supple.frontends.torch.scalars import SYMBOLIC, Scalars, free_symbols
-from supple.frontends.torch.tensors import constant, obstacle
+from supple.frontends.torch.tensors import constant, is_complex, obstacle, real_form
 from supple.frontends.torch.unsupported import Unsupported
 from supple.ir.builder import Bindings
 from supple.ir.expr import Expr, MatchCast, Var
@@ -41,6 +42,8 @@ from supple.ops.define import fields_of
 from supple.ops.reshaping import broadcast_to, reshape
 
 aten = torch.ops.aten
+
+_RETYPING = SAME_VALUE | {aten.view.dtype}
 
 Values = dict[Node, Any]
 """For each node a graph value, a traced scalar, a subgraph, or a sequence of these."""
@@ -101,14 +104,19 @@ class Importer:
         op, example = node.target, example_of(node)
         if node.op == "get_attr":
             held = operator.attrgetter(str(op))(module)
-            return constant(held, snapshot=True) if isinstance(held, torch.Tensor) and not obstacle(held) else held
+            is_constant = isinstance(held, torch.Tensor) and not obstacle(held, as_pairs=True)
+            return constant(held, snapshot=True) if is_constant else held
         if is_size_arithmetic(node):
             return example
         if op is operator.getitem:
             source = values[node.all_input_nodes[0]]
             return self.stand_in(example) if source is None else source[node.args[1]]
-        if reason := obstacle([example, *map(example_of, node.all_input_nodes)]):
-            raise Declined(reason)
+        examples = [example, *map(example_of, node.all_input_nodes)]
+        if reason := obstacle(examples):
+            if obstacle(examples, as_pairs=True):
+                raise Declined(reason)
+            if not control_flow.is_region(op):
+                return self._complex(node, values, _used(node, live), reason)
         if isinstance(op, HigherOrderOperator):
             return control_flow.convert(self, op, map_arg(node.args, values.__getitem__), example)
         if not isinstance(op, OpOverload):
@@ -125,6 +133,14 @@ class Importer:
             drawn = random.draw(functional, node, lambda x: self.operand(values[x]), self.type_of(example))
             return self.bindings.emit(drawn, node.name)
         return self._operator(functional, node, values, _used(node, live))
+
+    def _complex(self, node: Node, values: Values, used: tuple[bool, ...], reason: str) -> Any:
+        op = node.target
+        if op in SAME_VALUE:
+            return self.adopt(values[node.all_input_nodes[0]], example_of(node))
+        if not isinstance(op, OpOverload) or op in self.decomposing or not (rule := complex_rule(op)):
+            raise Declined(reason)
+        return self._decomposed(op, rule, node, node.args, values, used)
 
     def _item(self, value: Expr, example: Any) -> Any:
         scalars = self.scalars
@@ -150,15 +166,22 @@ class Importer:
         rule = rule_for(op)
         if rule is None or op in self.decomposing:
             raise failure
-        inputs = [x for x in tree_leaves((args, kwargs)) if is_traced(example_of(x) if isinstance(x, Node) else x)]
         try:
-            graph = self.tracer.trace(rule, *map_arg((args, kwargs), example_of))
-            inner = replace(self, decomposing=(*self.decomposing, op))
-            return self._results(node, inner.call(graph, map_arg(inputs, values.__getitem__), used), used)
+            return self._decomposed(op, rule, node, args, values, used)
         except Declined:
             if str(failure):  # a converter's reason is closer to what the user wrote
                 raise failure from None
             raise
+
+    def _decomposed(
+        self, op: OpOverload[..., Any], rule: Rule, node: Node, args: Sequence[Any], values: Values,
+        used: tuple[bool, ...],
+    ) -> Any:  # fmt: skip
+        arguments = args, dict(node.kwargs)
+        inputs = [x for x in tree_leaves(arguments) if is_traced(example_of(x) if isinstance(x, Node) else x)]
+        graph = self.tracer.trace(rule, *map_arg(arguments, _resolved_example))
+        inner = replace(self, decomposing=(*self.decomposing, op))
+        return self._results(node, inner.call(graph, map_arg(inputs, values.__getitem__), used), used)
 
     def _arguments(
         self, op: OpOverload[..., Any], args: Sequence[Any], kwargs: dict[str, Any], values: Values
@@ -225,6 +248,7 @@ class Importer:
             return example
         if not isinstance(example, torch.Tensor) or not isinstance(value, Expr):
             return value
+        example = real_form(example)
         if isinstance(value.type, TensorType) and value.type.shape is None:
             value = MatchCast(value, self.type_of(example))
         value = self.bindings.atom(cast(value, dtypes.canonical(example.dtype)))
@@ -256,9 +280,15 @@ class Importer:
             return list(map(self.stand_in, example))
         if isinstance(example, SYMBOLIC):
             return self.adopt(Var("unsupported", TensorType((), "int64")), example)
-        if not isinstance(example, torch.Tensor) or obstacle(example):
+        if not isinstance(example, torch.Tensor) or obstacle(example, as_pairs=True):
             return None
-        return self.adopt(Var("unsupported", self.type_of(example)), example)
+        return self.adopt(Var("unsupported", self.type_of(real_form(example))), example)
+
+
+def _resolved_example(node: Node) -> Any:
+    """A graph value holds the numbers themselves, where PyTorch may only mark a tensor as conjugated."""
+    example = example_of(node)
+    return example.resolve_conj() if is_complex(example) else example
 
 
 def _used(node: Node, live: set[Node]) -> tuple[bool, ...]:
@@ -289,6 +319,6 @@ def _on_storage(op: OpOverload[..., Any], node: Node, available: Iterable[Node])
     base, size, stride, *offset = node.args
     assert isinstance(base, Node)
     view = example_of(base)
-    while is_view(base) and base.all_input_nodes[0] in available and base.target is not aten.view.dtype:
+    while is_view(base) and base.all_input_nodes[0] in available and base.target not in _RETYPING:
         base = base.all_input_nodes[0]
     return base, size, stride, view.storage_offset() if offset in ([], [None]) else offset[0]

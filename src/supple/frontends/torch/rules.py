@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from string import ascii_lowercase
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ from torch.nn import functional
 
 from supple.frontends.torch.convert import Declined
 from supple.frontends.torch.decompose import decomposes
-from supple.frontends.torch.tensors import inverse, memory_order
+from supple.frontends.torch.tensors import inverse, memory_order, widened
 
 aten, prims = torch.ops.aten, torch.ops.prims
+
+_LARGEST_INVERTED = 128  # beyond this, PyTorch's substitution is far cheaper than an inverse
 
 
 @decomposes(aten.native_dropout.default)
@@ -105,6 +108,61 @@ def encoder_layer(
         else:
             x = functional.layer_norm(x + block(x), (features,), scale, shift, eps)
     return x
+
+
+@decomposes(aten._trilinear.default)
+def trilinear(
+    a: Tensor, b: Tensor, c: Tensor, a_lacks: Sequence[int], b_lacks: Sequence[int], c_lacks: Sequence[int],
+    summed: Sequence[int], unrolled: int = 1,
+) -> Tensor:  # fmt: skip
+    """What AOTAutograd makes of `nn.Bilinear` and its gradients."""
+    rank = a.ndim + len(a_lacks)
+
+    def letters(without: Sequence[int]) -> str:
+        return "".join(ascii_lowercase[axis] for axis in range(rank) if not {axis, axis - rank} & set(without))
+
+    return torch.einsum(f"{letters(a_lacks)},{letters(b_lacks)},{letters(c_lacks)}->{letters(summed)}", a, b, c)
+
+
+@decomposes(aten.rrelu_with_noise_functional.default)
+def randomized_relu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
+) -> tuple[Tensor, Tensor]:
+    if training:  # eager draws only for the negative elements
+        raise Declined("training")
+    return functional.leaky_relu(x, (lower + upper) / 2), noise.clone()
+
+
+@decomposes(aten.fake_quantize_per_tensor_affine_cachemask.default)
+def fake_quantize(x: Tensor, scale: Any, zero: Any, lowest: int, highest: int) -> tuple[Tensor, Tensor]:
+    """Also gives where the level is not clamped, which is where a gradient passes."""
+    scale = scale.float() if isinstance(scale, Tensor) else torch.full((), scale, dtype=torch.float32)
+    levels = (widened(x) * scale.reciprocal()).round() + zero
+    return ((levels.clamp(lowest, highest) - zero) * scale).to(x.dtype), (levels >= lowest) & (levels <= highest)
+
+
+@decomposes(aten.fake_quantize_per_channel_affine_cachemask.default)
+def fake_quantize_channels(
+    x: Tensor, scale: Tensor, zero: Tensor, axis: int, lowest: int, highest: int
+) -> tuple[Tensor, Tensor]:
+    if zero.is_floating_point():
+        raise Declined("zero points that are not integers")
+    shape = (-1, *[1] * (x.ndim - 1 - axis))
+    return fake_quantize(x, scale.reshape(shape), zero.reshape(shape), lowest, highest)
+
+
+@decomposes(aten.linalg_solve_triangular.default)
+def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
+    """For the chunks of linear attention. Inverts blocks on the diagonal that double in size, all at once."""
+    size = a.shape[-1]
+    if not isinstance(size, int) or size > _LARGEST_INVERTED:
+        raise Declined(f"a dynamic number of rows, or more than {_LARGEST_INVERTED}")
+    a, rows, columns = a.double(), torch.arange(size)[:, None], torch.arange(size)
+    inverted = torch.where(rows == columns, torch.ones_like(a) if unitriangular else a.reciprocal(), 0)
+    for level in range((size - 1).bit_length()):
+        joins_blocks = ((rows ^ columns) >> level == 1) & ((rows < columns) == upper)
+        inverted = inverted - inverted @ torch.where(joins_blocks, a, 0) @ inverted
+    return (inverted @ b.double() if left else b.double() @ inverted).to(b.dtype)
 
 
 def _for_each(rule: Callable[..., Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:

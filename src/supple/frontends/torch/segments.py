@@ -21,7 +21,7 @@ from supple.frontends.torch.function import FunctionBuilder, Input
 from supple.frontends.torch.graphs import example_of, live_nodes, operator_name
 from supple.frontends.torch.locations import location_of
 from supple.frontends.torch.partition import Partition, Segment
-from supple.frontends.torch.tensors import inverse, memory_order, obstacle
+from supple.frontends.torch.tensors import inverse, is_complex, memory_order, obstacle, real_form
 from supple.frontends.torch.unsupported import Unsupported
 from supple.ir.expr import Function, Tuple
 
@@ -61,7 +61,7 @@ def import_segments(
 
 def _cannot_cross(node: Node) -> str | None:
     return (
-        obstacle([example_of(x) for x in (node, *node.all_input_nodes)])
+        obstacle([example_of(x) for x in (node, *node.all_input_nodes)], as_pairs=True)
         if isinstance(node.target, OpOverload)
         else None
     )
@@ -70,7 +70,7 @@ def _cannot_cross(node: Node) -> str | None:
 def _import(
     module: GraphModule, segment: Segment, names: Mapping[Node, str], tracer: Tracer, unsupported: list[Unsupported]
 ) -> Imported:
-    inputs = [Input(names.get(node, node.name), example_of(node), _order(node)) for node in segment.inputs]
+    inputs = [Input(names.get(node, node.name), _held(node), _order(node)) for node in segment.inputs]
     builder = FunctionBuilder(tracer, inputs)
     values = {x: example_of(x) for node in segment.nodes for x in node.all_input_nodes}
     values.update(zip(segment.inputs, builder.values, strict=True))
@@ -85,8 +85,13 @@ def _import(
     )
 
 
+def _held(node: Node) -> Any:
+    """The example of what crosses the edge of a segment for `node`."""
+    return real_form(example_of(node))
+
+
 def _order(node: Node) -> tuple[int, ...] | None:
-    example = example_of(node)
+    example = _held(node)
     return memory_order(example) if isinstance(example, torch.Tensor) else None
 
 
@@ -95,7 +100,22 @@ def _by_position(adapters: Sequence[Adapter | None]) -> dict[int, Adapter]:
 
 
 def _input_adapter(node: Node) -> Adapter | None:
-    example, order = example_of(node), _order(node)
+    adapter = _real_input_adapter(node)
+    if not is_complex(example_of(node)):
+        return adapter
+    return real_form if adapter is None else lambda x: adapter(real_form(x))
+
+
+def _result_adapter(node: Node) -> Adapter | None:
+    adapter = _real_result_adapter(node)
+    if not is_complex(example_of(node)):
+        return adapter
+    # Detached, so that autograd does not take it for a view.
+    return lambda x: torch.view_as_complex(x if adapter is None else adapter(x)).detach()
+
+
+def _real_input_adapter(node: Node) -> Adapter | None:
+    example, order = _held(node), _order(node)
     if isinstance(example, torch.SymInt):
         return None
     if not isinstance(example, torch.Tensor):
@@ -107,8 +127,8 @@ def _input_adapter(node: Node) -> Adapter | None:
     return None if order is not None and node.op == "placeholder" else torch.Tensor.contiguous
 
 
-def _result_adapter(node: Node) -> Adapter | None:
-    example, order = example_of(node), _order(node)
+def _real_result_adapter(node: Node) -> Adapter | None:
+    example, order = _held(node), _order(node)
     if not isinstance(example, torch.Tensor):
         return None if isinstance(example, torch.SymInt | int) else torch.Tensor.item
     shape, strides = tuple(example.shape), example.stride()

@@ -13,18 +13,35 @@ from supple import dtypes
 from supple.ir.expr import Constant
 
 
-def obstacle(values: Any) -> str | None:
-    """A phrase for the first tensor among nested lists of `values` that a graph value cannot stand for."""
+def obstacle(values: Any, *, as_pairs: bool = False) -> str | None:
+    """A phrase for the first tensor among nested lists of `values` that a graph value cannot stand for.
+
+    With `as_pairs`, one may stand for the `real_form` of a complex tensor.
+    """
     if isinstance(values, tuple | list):
-        return next(filter(None, map(obstacle, values)), None)
+        return next(filter(None, (obstacle(x, as_pairs=as_pairs) for x in values)), None)
     if not isinstance(values, torch.Tensor):
         return None
-    dtype = str(values.dtype).removeprefix("torch.")
+    dtype = str(values.dtype.to_real() if as_pairs else values.dtype).removeprefix("torch.")
     if dtype not in dtypes.BITS:
         return f"{dtype} tensors"
     if values.layout != torch.strided or values.is_nested:
         return "sparse or nested tensors"
     return None if values.device.type in ("cpu", "cuda") else f"tensors on {values.device}"
+
+
+def is_complex(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.dtype.is_complex
+
+
+def real_form(x: Any) -> Any:
+    """A complex tensor with its two parts along one more axis, and any other value as it is."""
+    return torch.view_as_real(x.resolve_conj()) if is_complex(x) else x
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    """`x` in the dtype that a rule computes in, so that its steps round only once."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def memory_order(x: torch.Tensor) -> tuple[int, ...] | None:
@@ -69,9 +86,9 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
 
 def constant(x: torch.Tensor, *, snapshot: bool) -> Constant:
     """The contents of `x`. Without a `snapshot` they may share its memory, and must be compiled before it changes."""
-    dtype = dtypes.canonical(x.dtype)
+    dtype = dtypes.canonical(x.dtype.to_real())
     with _disable_current_modes():
-        dense = x.detach().resolve_neg().contiguous().cpu()
+        dense = real_form(x.detach()).resolve_neg().contiguous().cpu()
         # NumPy has no bfloat16 of its own, so the bits travel as integers.
         data = (dense.view(torch.int16) if dtype == "bfloat16" else dense).numpy().view(dtypes.to_numpy(dtype))
     return Constant.snapshot(data) if snapshot else Constant(data)

@@ -16,8 +16,8 @@ from supple.kernel.scalar import UNARY_MATH
 # Supple's operator, and the ATen operators that are it once their operands have the dtype of the result.
 _UNARY = {
     **{name: name for name in (*UNARY_MATH, "sqrt", "rsqrt", "sigmoid", "floor", "ceil", "trunc", "round", "abs")},
-    "negative": "neg", "bitwise_not": "bitwise_not", "square": "square", "nn.relu": "relu", "nn.relu6": "relu6",
-    "nn.silu": "silu", "nn.selu": "selu",
+    "negative": "neg _neg_view", "bitwise_not": "bitwise_not", "square": "square", "nn.relu": "relu",
+    "nn.relu6": "relu6", "nn.silu": "silu", "nn.selu": "selu",
 }  # fmt: skip
 _BINARY = {
     "maximum": "maximum", "minimum": "minimum", "power": "pow", "atan2": "atan2", "log_add_exp": "logaddexp",

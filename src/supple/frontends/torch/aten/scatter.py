@@ -20,7 +20,6 @@ from supple.frontends.torch.aten.common import (
 from supple.frontends.torch.aten.indexing import is_mask, positions_and_axes
 from supple.frontends.torch.convert import (
     Context,
-    Declined,
     Operand,
     Result,
     cast,
@@ -30,6 +29,7 @@ from supple.frontends.torch.convert import (
     shape_of,
 )
 from supple.ir.expr import Expr
+from supple.ir.types import TensorType
 
 _REDUCTIONS = {
     None: "update", "add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod": "mul", "amax": "max",
@@ -136,12 +136,13 @@ def embedding_bag(
     call: Context, weight: Expr, indices: Expr, offsets: Expr, scale_gradient: bool, mode: int, sparse: bool,
     sample_weights: Expr | None, has_last_offset: bool, padding: int,
 ) -> Result:  # fmt: skip
-    """Rows that belong to no bag go to a spare one after the last."""
-    if any(call.used[1:]):
-        raise Declined("the results that only its gradient needs")
+    """Rows that belong to no bag go to a spare one after the last.
+
+    For the gradient it also gives the bag of each index, the size of each bag, and the row that each maximum is in.
+    """
     (bags, features), indices = call.shape, cast(indices, "int64")
-    owners = ops.bucketize(ops.arange(shape_of(indices)[0]), cast(offsets, "int64"), right=True) - 1
-    owners = ops.where(ops.equal(indices, padding), bags, owners)
+    places = ops.bucketize(ops.arange(shape_of(indices)[0]), cast(offsets, "int64"), right=True) - 1
+    owners = ops.where(ops.equal(indices, padding), bags, places)
     rows = as_wide(ops.nn.embedding(weight, indices))
     rows = rows if sample_weights is None else rows * along(as_wide(sample_weights), 0, 2)
     start = ops.full((bags + 1, features), float("-inf") if mode == _MAX else 0, dtype_of(rows))
@@ -149,4 +150,16 @@ def embedding_bag(
     counts = along(scatter(call, ops.zeros((bags + 1,), dtype_of(rows)), 0, owners, 1, "add"), 0, 2)
     if mode != _SUM:
         totals = ops.where(counts > 0, totals / counts if mode == _MEAN else totals, 0)
-    return ops.narrow(totals, 0, 0, bags), None, None, None
+    extras = [places, ops.narrow(ops.flatten(counts), 0, 0, bags), None]
+    if mode == _MAX and call.used[3]:
+        length = shape_of(indices)[0]
+        attains = ops.where(ops.equal(rows, ops.take(totals, owners, 0)), along(ops.arange(length), 0, 2), length)
+        first = ops.scatter_nd(ops.full((bags + 1, features), length), along(owners, 0, 2), attains, "min")
+        extras[2] = ops.take(ops.nn.pad(indices, (0, 1)), ops.narrow(first, 0, 0, bags), 0)
+    return ops.narrow(totals, 0, 0, bags), *map(_if_kept, extras, call.results[1:])
+
+
+def _if_kept(value: Expr | None, traced: TensorType | None) -> Expr:
+    """PyTorch leaves a result empty or blank where its gradient does without it."""
+    assert traced is not None and traced.shape is not None
+    return ops.zeros(traced.shape, "int64") if value is None or traced.shape == (0,) else value

@@ -241,7 +241,8 @@ FORWARD = [
 ]
 
 BACKWARD = [
-    row("activations", lambda x: (F.silu(x), F.mish(x), F.rrelu(x)), X),
+    row("activations", lambda x: (F.silu(x), F.mish(x), F.rrelu(x), x.sgn() * x), X),
+    row("filling", lambda x, i: x.index_fill(1, i, x[0, 0]), X, given([1, 3, 1], "int64")),
     row(
         "layers",
         lambda x, w: (

@@ -240,6 +240,7 @@ def test_one_error_lists_every_unsupported_operator_and_its_line():
         ((mlp(), (torch.ones(5), 1)), TypeError, "do not fit the model"),
         ((mlp(), (torch.ones(4),)), ValueError, "cannot trace"),
         ((lambda x: x if x.sum() > 0 else -x, (torch.ones(4),)), ValueError, "data-dependent"),
+        ((lambda x: torch.histogramdd(x, [2, 2]), (torch.ones(4, 2),)), NotImplementedError, "histogramdd"),
         ((lambda x: x + 1, (torch.ones(4, dtype=torch.complex64),)), NotImplementedError, "x: .* complex64"),
     ],
 )

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from tests.frontends.torch.harness import assert_matches, check_backend, check_export
+from tests.frontends.torch.harness import assert_matches, check_backend, check_export, compiled
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -50,6 +50,8 @@ def test_experts_with_an_empty_group():
 
     x, weights = torch.randn(5, 4), torch.randn(3, 4, 6)
     check_export(function, *[(x, weights, torch.tensor(choices)) for choices in ([0, 1, 1, 2, 2], [0, 0, 2, 2, 7])])
+    args = x.requires_grad_(), weights.requires_grad_(), torch.tensor([0, 0, 2, 2, 7])
+    assert_matches(*(torch.autograd.grad(f(*args).sin().sum(), args[:2]) for f in (compiled(function), function)))
 
 
 @pytest.mark.parametrize("foreach", [False, True])

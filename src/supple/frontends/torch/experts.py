@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from supple import arith, dtypes, ops
 from supple.arith import Dim
+from supple.frontends.torch.aten.common import rank_of, swapped
 from supple.frontends.torch.convert import Context, Declined, Scalar, cast, converts, dtype_of, shape_of
 from supple.ir.expr import Expr
 
@@ -17,7 +20,9 @@ def histogram(call: Context, x: Expr, bins: int, low: Scalar, high: Scalar) -> E
     """Counts as PyTorch does: bins of equal width, of which the last holds `high` too."""
     if not isinstance(low, int | float) or not isinstance(high, int | float) or low == high:
         raise Declined("a range that is known only at run time")
-    values = ops.reshape(cast(x, dtypes.widened(dtype_of(x))), (arith.product(shape_of(x)), 1))
+    if dtypes.widened(dtype_of(x)) != dtype_of(x):  # eager rounds each step, which moves values to other bins
+        raise Declined("half types")
+    values = ops.reshape(x, (arith.product(shape_of(x)), 1))
     position = ops.minimum(cast((values - low) * bins / (high - low), "int64"), bins - 1)
     inside = ops.logical_and(values >= low, values <= high)
     hits = ops.logical_and(inside, ops.equal(position, ops.arange(0, bins, dtype="int64")))
@@ -25,21 +30,44 @@ def histogram(call: Context, x: Expr, bins: int, low: Scalar, high: Scalar) -> E
     return counts
 
 
-@converts(aten._grouped_mm.default, "transformers::grouped_mm_fallback")
-def grouped_matmul(
-    call: Context, x: Expr, weights: Expr, ends: Expr | None, bias: Expr | None = None, dtype: str | None = None
-) -> Expr:
-    """The rows of `x` up to each of `ends` times that group's matrix. Rows past the last group give zeros."""
-    groups = shape_of(weights)[0]
-    if ends is None or bias is not None or (len(shape_of(x)), len(shape_of(weights))) != (2, 3):
-        raise Declined("operands other than rows and a stack of matrices")
-    if not isinstance(groups, int):
+def _groups(call: Context, ends: Expr) -> list[tuple[Dim, Dim]]:
+    """The start and the size of each group."""
+    (count,) = shape_of(ends)
+    if not isinstance(count, int):
         raise Declined("a dynamic number of groups")
     start: Dim = 0
-    products = []
-    for group in range(groups):
-        count = call.bind_size(cast(ops.take(ends, group, 0), "int64") - start)
-        products.append(ops.matmul(ops.narrow(x, 0, start, count), ops.take(weights, group, 0), dtype))
-        start += count
-    result: Expr = ops.concat([*products, ops.zeros((call.shape[0] - start, call.shape[1]), call.dtype)])
+    groups: list[tuple[Dim, Dim]] = []
+    for group in range(count):
+        size = call.bind_size(cast(ops.take(ends, group, 0), "int64") - start)
+        groups.append((start, size))
+        start += size
+    return groups
+
+
+def _by_rows(x: Expr, weights: Expr, groups: Sequence[tuple[Dim, Dim]], dtype: str) -> Expr:
+    """The rows of each group times that group's matrix. Rows past the last group give zeros."""
+    products = [ops.matmul(ops.narrow(x, 0, *rows), ops.take(weights, at, 0), dtype) for at, rows in enumerate(groups)]
+    rest = shape_of(x)[0] - sum(size for _, size in groups)
+    result: Expr = ops.concat([*products, ops.zeros((rest, shape_of(weights)[2]), dtype)])
     return result
+
+
+def _by_terms(x: Expr, y: Expr, groups: Sequence[tuple[Dim, Dim]], dtype: str) -> Expr:
+    """For each group, its part of the sum in `x @ y`, which is the gradient of its matrix."""
+    result: Expr = ops.stack([ops.matmul(ops.narrow(x, 1, *part), ops.narrow(y, 0, *part), dtype) for part in groups])
+    return result
+
+
+@converts(aten._grouped_mm.default, "transformers::grouped_mm_fallback")
+def grouped_matmul(
+    call: Context, x: Expr, y: Expr, ends: Expr | None, bias: Expr | None = None, dtype: str | None = None
+) -> Expr:
+    if ends is None or bias is not None or rank_of(x) != 2:
+        raise Declined("a bias, or a stack of matrices on the left")
+    return (_by_rows if rank_of(y) == 3 else _by_terms)(x, y, _groups(call, ends), call.dtype)
+
+
+@converts("transformers::grouped_mm_fallback_backward")
+def grouped_matmul_backward(call: Context, x: Expr, weights: Expr, ends: Expr, gradient: Expr) -> tuple[Expr, Expr]:
+    groups = _groups(call, ends)
+    return _by_rows(gradient, swapped(weights), groups, call.dtype), _by_terms(swapped(x), gradient, groups, call.dtype)

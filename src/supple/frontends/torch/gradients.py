@@ -64,6 +64,8 @@ def masked_scatter_backward(gradient: Tensor, mask: Tensor, shape: Sequence[int]
 
 @decomposes(aten._cdist_backward.default)
 def distances_backward(gradient: Tensor, x: Tensor, y: Tensor, order: float, distances: Tensor) -> Tensor:
+    if 0 in (*gradient.shape, x.shape[-1]):  # then the result is not broadcast
+        return torch.zeros_like(x)
     differences, distances = x[..., None, :] - y[..., None, :, :], distances[..., None]
     sizes = differences.abs()
     if order == math.inf:

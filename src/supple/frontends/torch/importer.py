@@ -177,7 +177,9 @@ class Importer:
         self, op: OpOverload[..., Any], rule: Rule, node: Node, args: Sequence[Any], values: Values,
         used: tuple[bool, ...],
     ) -> Any:  # fmt: skip
-        arguments = args, dict(node.kwargs)
+        example, arguments = example_of(node), (args, dict(node.kwargs))
+        if isinstance(example, tuple | list) and any(isinstance(x, tuple | list) for x in example):
+            raise Declined("a list among its results")
         inputs = [x for x in tree_leaves(arguments) if is_traced(example_of(x) if isinstance(x, Node) else x)]
         graph = self.tracer.trace(rule, *map_arg(arguments, _resolved_example))
         inner = replace(self, decomposing=(*self.decomposing, op))

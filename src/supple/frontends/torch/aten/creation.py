@@ -18,7 +18,7 @@ def filled(call: Context, value: Operand) -> Expr:
 
 # Uninitialised memory is given zeros, so that no call shows what an earlier one left there.
 _ZEROS = "zeros zeros_like new_zeros zero empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
-define(named(_ZEROS), lambda call, *arguments, **options: filled(call, 0))
+define(named(f"{_ZEROS} _efficientzerotensor"), lambda call, *arguments, **options: filled(call, 0))
 define(named("ones ones_like new_ones"), lambda call, *arguments, **options: filled(call, 1))
 define(
     named("full full_like new_full fill scalar_tensor"), lambda call, *arguments, **options: filled(call, arguments[-1])

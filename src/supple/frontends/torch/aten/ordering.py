@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from supple import ops
@@ -96,9 +96,12 @@ def unique_consecutive(call: Context, x: Expr, inverse: bool, counts: bool, axis
 
 
 @converts(aten._unique2)
-def unique(call: Context, x: Expr, in_order: bool, inverse: bool, counts: bool) -> Result:
+def unique(call: Context, x: Expr, in_order: bool, inverse: bool, counts: bool) -> Sequence[Expr | None]:
     flat = ops.flatten(x)
     order = ops.argsort(flat, 0, False, "int64")
     values, runs, lengths = _runs(call, ops.take(flat, order, 0))
     owners = with_shape(ops.scatter_elements(ops.zeros_like(runs), order, runs), shape_of(x))
     return values, owners if inverse else None, lengths if counts else None
+
+
+define(aten._unique, lambda call, x, in_order, inverse: unique(call, x, in_order, inverse, False)[:2])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import supple
-from tests.frontends.torch.harness import assert_matches, check_export, compiled
+from tests.frontends.torch.harness import assert_matches, check_backend, check_export, compiled
 
 
 class Rotary(torch.nn.Module):
@@ -29,6 +29,10 @@ def test_arguments_and_results_of_torch_compile():
 
     args = torch.randn(4, 3, dtype=torch.complex64).t(), torch.randn(4, dtype=torch.complex64).conj()
     torch.testing.assert_close(compiled(function)(*args), function(*args), check_stride=True)
+
+
+def test_a_factor_that_changes_between_calls():
+    check_backend(lambda x, k: (x * 1j * k).imag + 1, (torch.ones(3), 0.5), (torch.ones(3), 2.5), dynamic=True)
 
 
 @pytest.mark.parametrize("entry_point", [supple.from_torch, lambda f, args: supple.capture_subgraphs(f, *args)])

@@ -103,6 +103,8 @@ _BY_NAME = {name: rule for rule, names in _OF_OPERATORS.items() for name in name
 def complex_rule(op: OpOverload[..., Any]) -> Rule | None:
     """The rule for a call of `op` that takes or gives complex tensors."""
     name = op.overloadpacket.__name__
+    if op is torch.ops.prims.convert_element_type.default:  # how Dynamo brings in a float that may change
+        return partial(_converted, op)
     if op.namespace != "aten" or op._schema.is_mutable or op is aten.view.dtype:
         return None
     return partial(_BY_NAME[name], op) if name in _BY_NAME else _ON_PARTS.get(name)

@@ -16,7 +16,6 @@ import pickle
 import struct
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -32,6 +31,7 @@ from supple.ir.module import Module
 from supple.ir.walk import all_bindings
 from supple.native.files import replacing
 from supple.native.library import cache_directory
+from supple.native.workers import Workers
 from supple.runtime.constants import ConstantMemory
 from supple.runtime.cpus import usable_cpus
 from supple.runtime.origin import bytes_of
@@ -134,8 +134,8 @@ def _digest_of(arrays: Sequence[NDArray[Any]]) -> bytes:
 
     if sum(array.nbytes for array in arrays) < _WORTH_THREADS:
         return b"".join(map(one, arrays))
-    with ThreadPoolExecutor(usable_cpus(), "supple-hash") as pool:
-        return b"".join(pool.map(one, arrays))
+    with Workers(usable_cpus()) as workers:
+        return b"".join(job.result() for job in [workers.submit(one, array) for array in arrays])
 
 
 class _Writer(pickle.Pickler):

@@ -7,19 +7,19 @@ from __future__ import annotations
 
 import gc
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from supple.runtime.constants import trim_heap
 
-_is_held = False
+_held = threading.Lock()
 
 
 def _release() -> None:
-    global _is_held
-    if _is_held:
-        _is_held = False
+    if _held.locked():
         gc.enable()
+        _held.release()
 
 
 # A forked child may lack the thread that would have released it.
@@ -29,15 +29,15 @@ os.register_at_fork(after_in_child=_release)
 @contextmanager
 def collecting_once() -> Iterator[None]:
     """A block inside another leaves all to that one, and a collector that the user has turned off stays off."""
-    global _is_held
-    if not gc.isenabled():
+    if not gc.isenabled() or not _held.acquire(blocking=False):
         yield
         return
-    _is_held = True
-    gc.disable()
     try:
-        yield
+        gc.disable()
+        try:
+            yield
+        finally:
+            gc.collect(0)
     finally:
-        gc.collect(0)
         _release()
-        trim_heap()
+    trim_heap()

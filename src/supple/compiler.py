@@ -6,7 +6,6 @@ import importlib.util
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -26,6 +25,7 @@ from supple.lowering.devices import arena_sizes
 from supple.lowering.functions import lower_module
 from supple.native.abi import StorageKind
 from supple.native.features import needs
+from supple.native.workers import Workers
 from supple.passes.base import Pass, Sequential, pass_name
 from supple.passes.quantize import check_quantization, quantize_weights
 from supple.pipeline import get_default_pipeline
@@ -108,19 +108,18 @@ def _compile(
     with clock.stage("cache"):
         entry = Entry.of(module, target, host, CPU.from_target(Target()), exec_mode, custom is None)
         artifact = entry.load() if entry else None
-    is_new = artifact is None
     if artifact is None:
         artifact = _build(module, stages, target, host, exec_mode, clock)
+    else:
+        entry = None  # there is nothing to store
     variants = {
         name: partial(compile_indirect, name, kernel, target)
         for name, kernel in module.kernels.items()
         if not kernel.private and not kernel.attrs.get("scheduled")
     }
-    with clock.stage("load"), ThreadPoolExecutor(1, "supple-cache") as pool:
+    with clock.stage("load"), Workers(1) as workers:
         # The entry gets a list of its own, since loading replaces the constants while it is being written.
-        stored = (
-            pool.submit(entry.store, replace(artifact, constants=[*artifact.constants])) if entry and is_new else None
-        )
+        stored = entry and workers.submit(entry.store, replace(artifact, constants=[*artifact.constants]))
         origin = None if is_internal else _origin(module, target, custom is not None)
         del module, entry  # so that each constant is freed as soon as it has its final place
         executable = _load(artifact, exec_mode, rebuilders, variants, origin, clock.seconds)

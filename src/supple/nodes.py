@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 T = TypeVar("T", bound=Hashable)
+R = TypeVar("R", covariant=True)
 
 _TABLE: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
@@ -36,6 +37,19 @@ class Interned(metaclass=_Interning):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in _fields(type(self)))
+
+
+class lazy(Generic[R]):
+    """`functools.cached_property` without its lock, which before Python 3.12 a forked child may find taken for good."""
+
+    def __init__(self, compute: Callable[[Any], R]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, node: Any, owner: type | None = None) -> R:
+        if node is None:
+            return self  # type: ignore[return-value]
+        value: R = node.__dict__.setdefault(self._compute.__name__, self._compute(node))
+        return value
 
 
 class Attrs(Mapping[str, Any]):

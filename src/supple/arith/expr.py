@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TypeAlias
 
-from supple.nodes import Interned
+from supple.nodes import Interned, lazy
 
 
 class Sym(Interned):
@@ -22,22 +22,22 @@ class Sym(Interned):
     def operands(self) -> tuple[Dim, ...]:
         raise NotImplementedError
 
-    @cached_property
+    @lazy
     def symbols(self) -> frozenset[Symbol]:
         """The variables that its value depends on."""
         return frozenset().union(*map(symbols, self.operands))
 
-    @cached_property
+    @lazy
     def reach(self) -> frozenset[Symbol]:
         """Its variables, and those of their bounds."""
         return frozenset().union(*(x.reach for x in self.operands if isinstance(x, Sym)))
 
-    @cached_property
+    @lazy
     def depth(self) -> int:
         """Greater than the depth of everything that it is defined or bounded by."""
         return 1 + max((x.depth for x in self.operands if isinstance(x, Sym)), default=0)
 
-    @cached_property
+    @lazy
     def key(self) -> str:
         """Orders terms the same way in every run."""
         return repr(self)
@@ -111,7 +111,7 @@ class Symbol(Sym):
     def reach(self) -> frozenset[Symbol]:
         return self.symbols.union(*(x.reach for x in self.operands if isinstance(x, Sym)))
 
-    @cached_property
+    @lazy
     def key(self) -> str:
         return f"{self.name} {self.start} {self.stop}"
 

@@ -11,7 +11,6 @@ by name, and are bound by the first parameter or `MatchCast` that mentions them.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from supple.arith import Dim, Sym
 from supple.errors import Location, SuppleIndexError, SuppleTypeError
 from supple.ir.device import VDevice
 from supple.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type
-from supple.nodes import NO_ATTRS, Attrs
+from supple.nodes import NO_ATTRS, Attrs, lazy
 
 if TYPE_CHECKING:
     from supple.ir.op import Op
@@ -179,7 +178,7 @@ class Call(Expr):
     attrs: Attrs
     type: Type
 
-    @cached_property
+    @lazy
     def arguments(self) -> dict[str, Any]:
         """Operands and attributes alike, by the name of their parameter."""
         return {**dict(zip(self.op.operands, self.args, strict=True)), **self.attrs}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from supple.errors import SuppleError, SuppleTypeError
 from supple.ir.expr import OPERATORS, Call, Expr, GetItem, NoneValue, ShapeValue, Tuple, as_expr
 from supple.ir.types import PrimType, ShapeType, TupleType, Type
 from supple.kernel.tensor import Tensor
-from supple.nodes import Attrs
+from supple.nodes import Attrs, lazy
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +38,7 @@ class Op:
     def __repr__(self) -> str:
         return f"R.{self.name}"
 
-    @cached_property
+    @lazy
     def attributes(self) -> tuple[str, ...]:
         return tuple(name for name in self.signature.parameters if name not in self.operands)
 

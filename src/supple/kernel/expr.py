@@ -10,13 +10,12 @@ machine code; an operation on values of one and of many lanes then repeats the s
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
-from supple.nodes import Interned, post_order
+from supple.nodes import Interned, lazy, post_order
 
 Scope: TypeAlias = Literal["global", "thread", "local", "shared"]
 ErrorKind: TypeAlias = Literal["ValueError", "IndexError", "ZeroDivisionError"]
@@ -68,11 +67,11 @@ class Expr(Interned):
     def operands(self) -> tuple[Expr, ...]:
         return ()
 
-    @cached_property
+    @lazy
     def lanes(self) -> int:
         return max([1, *[operand.lanes for operand in self.operands]])
 
-    @cached_property
+    @lazy
     def below(self) -> tuple[Expr, ...]:
         """Each node that it is made of once, operands first. Most values are searched many times."""
         return tuple(post_order(self.operands, OPERANDS))
@@ -225,7 +224,7 @@ class Load(Expr):
     def operands(self) -> tuple[Expr, ...]:
         return self.indices if self.mask is None else (*self.indices, self.mask)
 
-    @cached_property
+    @lazy
     def lanes(self) -> int:
         return max([self.width, *(operand.lanes for operand in self.operands)])
 
@@ -250,7 +249,7 @@ class Apply(Expr):
     op: str
     args: tuple[Expr, ...]
 
-    @cached_property
+    @lazy
     def dtype(self) -> str:
         return "bool" if self.op in ("eq", "ne", "lt", "le") else self.args[-1].dtype
 
@@ -272,7 +271,7 @@ class Checked(Expr):
     message: str
     details: tuple[Expr, ...] = ()
 
-    @cached_property
+    @lazy
     def dtype(self) -> str:
         return self.value.dtype
 
@@ -297,7 +296,7 @@ class Reduce(Expr):
     axes: tuple[Symbol, ...]
     args: tuple[Expr, ...]
 
-    @cached_property
+    @lazy
     def dtype(self) -> str:
         return "int64" if self.op in ("argmax", "argmin") else self.args[-1].dtype
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 from supple import arith
@@ -19,7 +18,7 @@ from supple.kernel.loops import Loops
 from supple.kernel.scalar import as_expr, indices
 from supple.kernel.stmt import Kernel, Stage
 from supple.kernel.walk import loads, substitute, unbound_symbols
-from supple.nodes import Attrs, post_order
+from supple.nodes import Attrs, lazy, post_order
 
 Relation = Literal["==", "<="]
 
@@ -62,7 +61,7 @@ class Tensor(Storage):
     requirements: tuple[Requirement, ...] = ()
     name: str = "t"
 
-    @cached_property
+    @lazy
     def definition(self) -> tuple[tuple[Symbol, ...], tuple[Dim, ...], Expr]:
         """Its axes, its index in terms of them, and the value there."""
         assert callable(self.rule)

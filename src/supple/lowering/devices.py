@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 from supple import dtypes
 from supple.errors import UnsupportedError
@@ -20,6 +20,7 @@ from supple.ir.walk import all_bindings
 from supple.lowering import records
 from supple.lowering.emitter import Emitter
 from supple.native.abi import DTYPE_CODES, DeviceType, Items, Storage, StorageKind, Tag, Tensor
+from supple.nodes import lazy
 from supple.runtime import program
 from supple.runtime.devices import KINDS, builtins
 from supple.runtime.program import Callback, KernelCall, MakeRecord, Operand, Parameter, Register
@@ -50,7 +51,7 @@ class Devices:
         device = self.resolve(type_.vdevice) if isinstance(type_, TensorType) else None
         return None if device is None or is_on_host(device) else (device.device_type, device.vdevice_id)
 
-    @cached_property
+    @lazy
     def _has_gpu(self) -> bool:
         functions = self._module.graph_functions.values()
         values = [x for f in functions for x in (*f.params, *(binding.var for binding in all_bindings(f.body)))]

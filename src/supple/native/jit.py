@@ -10,7 +10,7 @@ import functools
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ import llvmlite.binding as llvm
 
 from supple.errors import UnsupportedError
 from supple.native.builder import Module
+from supple.native.workers import Workers
 
 _library_numbers = itertools.count()
 
@@ -65,21 +66,25 @@ def compile_objects(modules: Iterable[Module], triple: str, cpu: str, features: 
     library = llvm.ffi.lib
     generate = library.LLVMPY_TargetMachineEmitToMemory._cfn
     jobs = []
-    with ExitStack() as resources, ThreadPoolExecutor(threads, "supple-llvm") as pool:
+    with Workers(threads) as workers:
         for module in modules:
+            # The job holds this too, so an interruption frees nothing that LLVM is still using.
+            resources = ExitStack()
             machine, parsed = resources.enter_context(_prepared(module, triple, cpu, features, True, False))
             error = resources.enter_context(llvm.ffi.OutputString())
             with _llvm_lock:
-                _running.add(job := pool.submit(generate, machine, parsed, 1, error))
+                job = workers.submit(lambda _, *args: generate(*args), resources, machine, parsed, 1, error)
+                _running.add(job)
             job.add_done_callback(_running.discard)
-            jobs.append((job, error))
+            jobs.append((job, resources, error))
         objects = []
-        for job, error in jobs:
-            if not (buffer := job.result()):
-                raise RuntimeError(str(error))
-            objects.append(
-                ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
-            )
+        for job, resources, error in jobs:
+            buffer = job.result()
+            with resources:
+                if not buffer:
+                    raise RuntimeError(str(error))
+            start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+            objects.append(ctypes.string_at(start, size))
             library.LLVMPY_DisposeMemoryBuffer(buffer)
     return objects
 

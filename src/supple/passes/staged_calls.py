@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from supple import arith
 from supple.arith import Dim, Symbol
@@ -17,6 +16,7 @@ from supple.kernel.expr import Buffer, Storage
 from supple.kernel.recognize import as_stages
 from supple.kernel.stmt import Allocate, Kernel, Stage
 from supple.kernel.walk import reductions, substitute_body
+from supple.nodes import lazy
 from supple.ops.calls import call_tir, call_tir_inplace, output_types
 
 
@@ -38,7 +38,7 @@ class StagedCall:
     def is_reshape(self) -> bool:
         return bool(self.kernel.attrs.get("reshape"))
 
-    @cached_property
+    @lazy
     def reduces(self) -> bool:
         return any(reductions(stage.value) for stage in self.stages)
 

@@ -98,15 +98,6 @@ class Blocking:
         choices = [
             (panels, -(-most_tiles // parts)) for panels in (1, 2, 3, 4, 6, 8) for parts in (1, 2, 3, 4, 8, 16, 32)
         ]
-        import os
-
-        if (
-            (T := int(os.environ.get("T", 0)))
-            and is_packed
-            and slices == 1
-            and guess(columns) * slice_depth * inner * itemsize <= cpu.l2_bytes // 2
-        ):
-            return Blocking(slice_depth, -(-all_panels // -(-all_panels // int(os.environ.get("P", 12)))), T)
         return Blocking(slice_depth, *min(choices, key=time))
 
 

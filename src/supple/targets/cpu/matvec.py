@@ -35,7 +35,8 @@ def count_streams(cpu: CPU, batch: int, panels: int, most: int) -> int:
 
 def schedule_few_rows(product: Product, rows: int, cpu: CPU) -> None:
     """Writes the loops for a product that has exactly `rows` rows."""
-    loops, form, width, panels = product.loops, product.form, product.tile.width, guess(product.panels)
+    loops, form, width, panels = product.loops, product.form, product.tile.width, product.panels
+    assert isinstance(panels, int)
     # Registers hold the sums, an element of each row, and a weight as it widens.
     vectors = -(-width * dtypes.itemsize(product.dtype) // (4 * cpu.lanes))
     streams = count_streams(cpu, guess(product.g.extent), panels, (cpu.registers - rows - 2) // (rows * vectors))

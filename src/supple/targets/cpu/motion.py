@@ -3,8 +3,9 @@
 That is most of what LLVM's optimiser would do for a kernel whose loops are final, and the optimiser takes longer than
 generating the machine code. Equal instructions are found by their text.
 
-Arithmetic never traps, so it may leave any loop. A load leaves a loop that does not write its buffer, provided that it
-was certain to run: the loop is not empty, and no check came before it. Nothing leaves a branch.
+Arithmetic may leave any loop, so none may trap: a divisor has to be made safe by a `select`, not by a branch. A load
+leaves a loop that does not write its buffer, provided that it was certain to run: the loop is not empty, and no check
+came before it. Nothing leaves a branch.
 """
 
 from __future__ import annotations

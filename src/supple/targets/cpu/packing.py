@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from supple import arith, dtypes
@@ -12,6 +12,7 @@ from supple.kernel.evaluate import Array, evaluate
 from supple.kernel.expr import Buffer, Expr, Load, Storage
 from supple.kernel.patterns import Contraction, operand_load
 from supple.kernel.walk import symbols_in
+from supple.native.workers import Workers
 from supple.runtime.constants import ConstantMemory
 
 
@@ -29,15 +30,15 @@ class Packing:
 class Packer:
     """Packs constants straight into their final memory, on other threads. They are complete once `finish` returns."""
 
-    def __init__(self, pool: Executor) -> None:
-        self._pool, self._memory = pool, ConstantMemory()
+    def __init__(self, workers: Workers) -> None:
+        self._workers, self._memory = workers, ConstantMemory()
         self._jobs: list[Future[None]] = []
 
     def pack(self, packing: Packing, constant: Array) -> Array:
         shape = [arith.evaluate(size, {}) for size in packing.buffer.shape]
         packed = self._memory.allocate(shape, dtypes.to_numpy(packing.buffer.dtype))
         values = evaluate(packing.source, packing.axes, {packing.source.buffer: constant})
-        self._jobs.append(self._pool.submit(packing.arrange, values, packed.view()))
+        self._jobs.append(self._workers.submit(packing.arrange, values, packed.view()))
         packed.flags.writeable = False
         return packed
 

@@ -24,7 +24,7 @@ from supple.kernel.axes import is_in_order
 from supple.kernel.expr import Apply, Buffer, Const, Load
 from supple.kernel.loops import Loops
 from supple.kernel.patterns import is_heavy
-from supple.kernel.scalar import as_expr, constant_value, indices
+from supple.kernel.scalar import constant_value, indices
 from supple.kernel.stmt import Kernel, Stage
 from supple.kernel.walk import index_dims, loads, names_in, reductions, substitute, substitute_body, symbols_in
 from supple.nodes import Names
@@ -65,9 +65,11 @@ def _merged(producer: Kernel, padder: Kernel) -> Kernel | None:
             at = zip(axes, (*place, column), strict=True)
             return ~substitute(inside, {axis: x for axis, x in at if isinstance(axis, Symbol)})
 
-        pads_rows = inner != stage.buffer.shape[-1]
-        with loops.when(as_expr(True) if pads_rows else is_border(0)), loops.loop("j", inner, "vectorized") as column:
-            with loops.when(is_border(column) if pads_rows else as_expr(True)):
+        if inner == stage.buffer.shape[-1]:  # a row is all border or all interior
+            with loops.when(is_border(0)), loops.loop("j", inner, "vectorized") as column:
+                loops.store(padded, (*place, column), fill)
+        else:
+            with loops.loop("j", inner, "vectorized") as column, loops.when(is_border(column)):
                 loops.store(padded, (*place, column), fill)
     params = tuple(padded if param == stage.buffer else param for param in producer.params)
     body = (*loops.finish(), replace(stage, buffer=padded, indices=indices(tuple(shifted))))

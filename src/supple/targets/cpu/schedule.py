@@ -7,7 +7,6 @@ that was written by hand also stays as it is, for calls whose arguments overlap.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from supple.ir.expr import Binding, Call, Constant, Expr, Global, Tuple
@@ -25,6 +24,7 @@ from supple.kernel.recognize import as_stages
 from supple.kernel.reduction import lower_stages
 from supple.kernel.stmt import Allocate, Kernel, Stage
 from supple.kernel.walk import map_expressions, names_in, read_buffers, written_buffers
+from supple.native.workers import Workers
 from supple.nodes import Names
 from supple.ops.calls import call_tir
 from supple.runtime.cpus import usable_cpus
@@ -134,8 +134,8 @@ def _fits(arg: Expr, buffer: Buffer) -> bool:
 def schedule_kernels(module: Module, target: Target) -> Module:
     """Schedules the module's kernels for the CPU that `target` names."""
     module = pad_in_place(module)
-    with ThreadPoolExecutor(usable_cpus(), "supple-pack") as pool:
-        scheduler = _Scheduler(module, CPU.from_target(target), Packer(pool))
+    with Workers(usable_cpus()) as workers:
+        scheduler = _Scheduler(module, CPU.from_target(target), Packer(workers))
         module = map_bindings(module, scheduler.call).with_functions(scheduler.kernels)
         scheduler.packer.finish()
     module = without_unused_functions(share_tables(module, scheduler.packed))

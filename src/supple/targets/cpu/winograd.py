@@ -156,7 +156,8 @@ def _arrange(size: int, weights: Array, packed: Array) -> None:
     if missing := blocks * panels * width - weights.shape[-1]:
         weights = np.pad(weights, [(0, 0)] * 3 + [(0, missing)])
     taps = weights.reshape(3, 3, channels, blocks, panels, width).transpose(3, 0, 1, 4, 2, 5).reshape(blocks, 9, -1)
-    np.matmul(np.kron(matrix, matrix).astype(np.float32), taps, out=packed.reshape(blocks, points, -1))
+    with np.errstate(all="ignore"):
+        np.matmul(np.kron(matrix, matrix).astype(np.float32), taps, out=packed.reshape(blocks, points, -1))
 
 
 def schedule_winograd(loops: Loops, conv: Winograd, cpu: CPU) -> Packing:

@@ -2,8 +2,8 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-# Calls for each operator and dtype in `make conformance`. 0 runs them all, which takes about an hour.
-SAMPLES ?= 5
+# Calls for each operator and dtype in `make conformance`. 0 runs them all, which takes about 20 minutes on 2 cores.
+SAMPLES ?= 0
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
@@ -36,6 +36,7 @@ bench-calls: $(VENV)/.bench
 
 bench-startup: $(VENV)/.bench
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/warm_start.py
 
 bench-compiler: $(VENV)/.llm
 	$(BIN)/python benchmarks/scaling.py

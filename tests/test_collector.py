@@ -11,25 +11,25 @@ class Cycle:
         self.itself = self
 
 
-def test_cycles_are_freed_at_the_end_of_the_outermost_block():
+def test_a_long_lived_cycle_is_freed_at_the_end_of_the_outermost_block():
     with collecting_once():
         with collecting_once():
-            cycle = weakref.ref(Cycle())
-        assert cycle() is not None and not gc.isenabled()
-    assert cycle() is None and gc.isenabled()
+            cycle = Cycle()
+            survivors = [[] for _ in range(100_000)]  # enough for collections of every age
+            watch = weakref.ref(cycle)
+            del cycle, survivors
+        assert watch() is not None
+    assert watch() is None
 
 
-def test_an_error_leaves_the_collector_on():
-    with pytest.raises(KeyError), collecting_once():
-        raise KeyError
-    assert gc.isenabled()
-
-
-def test_a_collector_that_was_off_stays_off():
-    gc.disable()
+def test_the_users_thresholds_come_back_after_an_error():
+    before = gc.get_threshold()
+    gc.set_threshold(1234, before[1] + 1)
+    own = gc.get_threshold()
     try:
-        with collecting_once():
-            pass
-        assert not gc.isenabled()
+        with pytest.raises(KeyError), collecting_once():
+            assert gc.get_threshold() != own
+            raise KeyError
+        assert gc.get_threshold() == own
     finally:
-        gc.enable()
+        gc.set_threshold(*before)

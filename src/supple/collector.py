@@ -1,6 +1,7 @@
-"""Holds off Python's collector while compiling, since each of its passes over all of PyTorch takes tenths of a second.
+"""Holds off Python's older collections while compiling, since a pass over all of PyTorch takes tenths of a second.
 
-All that compiling made is then still young at the end, so one cheap pass frees the cycles that hold copies of weights.
+Nothing that compiling makes can then grow old, so one cheap pass at the end frees the cycles that hold copies of
+weights. The youngest collections go on, or short-lived cycles would swell the heap for good.
 """
 
 from __future__ import annotations
@@ -11,14 +12,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from supple.arith.expr import forget_results
 from supple.runtime.constants import trim_heap
 
+_NEVER = 1 << 30
 _held = threading.Lock()
+_thresholds = list(gc.get_threshold())  # the user's
 
 
 def _release() -> None:
     if _held.locked():
-        gc.enable()
+        gc.set_threshold(*_thresholds)
         _held.release()
 
 
@@ -28,16 +32,16 @@ os.register_at_fork(after_in_child=_release)
 
 @contextmanager
 def collecting_once() -> Iterator[None]:
-    """A block inside another leaves all to that one, and a collector that the user has turned off stays off."""
-    if not gc.isenabled() or not _held.acquire(blocking=False):
+    """A block inside another leaves all to that one."""
+    if not _held.acquire(blocking=False):
         yield
         return
     try:
-        gc.disable()
-        try:
-            yield
-        finally:
-            gc.collect(0)
+        _thresholds[:] = gc.get_threshold()
+        gc.set_threshold(_thresholds[0], _NEVER, _NEVER)
+        yield
+        forget_results()  # they lie scattered over the heap, and would keep much of it from being returned
+        gc.collect(1)
     finally:
         _release()
     trim_heap()

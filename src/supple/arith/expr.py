@@ -7,12 +7,28 @@ A divisor is assumed not to be zero; where it is, generated code gives 0 rather 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar, cast
 
 from supple.nodes import Interned, lazy
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+_forgetters: list[Callable[[], None]] = []
+
+
+def remembered(function: Function) -> Function:
+    """Keeps recent results until `forget_results`: schedules make the same few offsets over and over."""
+    cached = lru_cache(maxsize=1 << 14)(function)
+    _forgetters.append(cached.cache_clear)
+    return cast(Function, cached)
+
+
+def forget_results() -> None:
+    for forget in _forgetters:
+        forget()
 
 
 class Sym(Interned):
@@ -203,13 +219,12 @@ def product(dims: Iterable[Dim]) -> Dim:
     return result
 
 
-# Schedules and the vectoriser make the same few offsets over and over.
-@lru_cache(maxsize=1 << 14)
+@remembered
 def _add(a: Dim, b: Dim) -> Dim:
     return from_terms(terms(a) + terms(b))
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered
 def _multiply(a: Dim, b: Dim) -> Dim:
     return from_terms(
         (tuple(sorted(left + right, key=lambda atom: atom.key)) if left and right else left or right, c * d)

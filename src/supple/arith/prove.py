@@ -7,9 +7,8 @@ left. Going deepest first keeps relations such as `i < n` in play until `n` itse
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 
-from supple.arith.expr import Binary, Dim, FloorDiv, Max, Min, Mod, Sym, Symbol, atoms, linear_in, symbols
+from supple.arith.expr import Binary, Dim, FloorDiv, Max, Min, Mod, Sym, Symbol, atoms, linear_in, remembered, symbols
 from supple.nodes import post_order
 
 _STEPS = 200  # Minima and maxima branch, so a proof is cut off rather than allowed exponential time.
@@ -72,7 +71,7 @@ class _Proof:
         return False
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered
 def _non_negative(x: Sym) -> bool:
     return _Proof().non_negative(x)
 

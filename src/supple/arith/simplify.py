@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from supple.arith.expr import (
@@ -22,6 +21,7 @@ from supple.arith.expr import (
     from_terms,
     linear_in,
     product,
+    remembered,
     terms,
     total,
 )
@@ -74,7 +74,7 @@ def _exact_quotient(x: Dim, divisor: Dim) -> Dim | None:
     return quotient if rest == 0 and prove_le(0, divisor) and prove_le(0, quotient) else None
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered
 def floordiv(x: Dim, divisor: Dim) -> Dim:
     if divisor == 0:
         raise SuppleZeroDivisionError(f"{x} is divided by zero")
@@ -93,7 +93,7 @@ def floordiv(x: Dim, divisor: Dim) -> Dim:
     return quotient + FloorDiv(rest, divisor)
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered
 def mod(x: Dim, divisor: Dim) -> Dim:
     if divisor == 0:
         raise SuppleZeroDivisionError(f"{x} is divided by zero")
@@ -173,7 +173,7 @@ def evaluate(
     return value(x)
 
 
-@lru_cache(maxsize=1 << 12)
+@remembered
 def _recombine(x: Dim) -> Dim:
     """Turns `(y // n) * n + y % n` back into `y`, by spelling remainders out wherever that cancels divisions."""
 

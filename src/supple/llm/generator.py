@@ -6,6 +6,7 @@ kept, and the next call continues it as far as their tokens agree.
 
 from __future__ import annotations
 
+import gc
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,6 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedModel
 
-from supple.collector import collecting_once
 from supple.errors import SuppleTypeError, SuppleValueError
 from supple.llm.export import check_model
 from supple.llm.program import compile_model
@@ -22,6 +22,7 @@ from supple.llm.prompts import Prompts, Tokens
 from supple.llm.sampling import Sampling, count
 from supple.llm.session import Session, chunks
 from supple.passes.quantize import check_quantization
+from supple.runtime.constants import trim_heap
 
 _DEFAULT_LENGTH = 2048
 
@@ -41,9 +42,10 @@ class Generator:
         ends, pad = model.generation_config.eos_token_id, model.generation_config.pad_token_id
         self._ends = np.array([] if ends is None else ends, np.int64).reshape(-1)
         self._pad = int(self._ends[0]) if pad is None and self._ends.size else pad or 0
-        with collecting_once():
-            self._program = compile_model(model, self.max_length, quantize)
+        self._program = compile_model(model, self.max_length, quantize)
         self._idle: deque[Session] = deque(maxlen=1)  # whose operations are atomic
+        gc.collect()  # cycles in the trace hold copies of the weights
+        trim_heap()
 
     def generate(
         self,

@@ -15,6 +15,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import GraphModule
+from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_map
 
 from supple.errors import SuppleError, SuppleTypeError, SuppleValueError, UnsupportedError
@@ -119,6 +120,8 @@ def _export(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
         cause = str(error).partition("\n\nThe error above occurred when calling torch.export")[0].strip()
         kind = SuppleTypeError if isinstance(error, TypeError) else SuppleValueError
         raise kind(f"torch.export cannot trace the model: {type(error).__name__}: {cause}") from error
+    finally:  # PyTorch would keep the whole graph alive through this table, until the next export
+        getattr(proxy_tensor, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
 
 
 def _recorded_arguments(program: ExportedProgram) -> list[Argument]:

@@ -35,11 +35,11 @@ class ConstantMemory:
         if max(size, 1) > len(self._free):
             self._free = _map(max(size, self._step))
             self._step = min(4 * len(self._free), _LARGEST_STEP)
-        array, self._free = self._free[:size], self._free[_aligned(size) :]
+        array, self._free = self._free[:size], self._free[aligned(size) :]
         return array.view(dtype).reshape(shape)
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
@@ -54,7 +54,7 @@ def _must_move(constant: object) -> bool:
 def place_constants(constants: list[Any]) -> None:
     """Replaces each array in the list by a dense, read-only copy, one by one, so that its source can be freed."""
     indices = [index for index in range(len(constants)) if _must_move(constants[index])]
-    total = sum(_aligned(constants[index].nbytes) for index in indices)
+    total = sum(aligned(constants[index].nbytes) for index in indices)
     memory = ConstantMemory(total)
     for index in indices:
         placed = memory.allocate(constants[index].shape, constants[index].dtype.newbyteorder("="))

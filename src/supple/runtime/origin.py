@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from supple.native.abi import ALIGNMENT
 from supple.native.library import cache_directory
-from supple.runtime.constants import place_constants
+from supple.runtime.constants import aligned, place_constants
 
 _SMALLEST_SPILL = 1 << 20  # less is not worth a file descriptor
 
@@ -52,7 +51,7 @@ def settle(constants: list[Any], origin: Origin | None) -> None:
 
 def _spill(weights: list[Any], positions: list[int]) -> None:
     """Replaces these weights by copies: in a file if they are large and one can be written, and else in memory."""
-    sizes = [weights[position].nbytes + -weights[position].nbytes % ALIGNMENT for position in positions]
+    sizes = [aligned(weights[position].nbytes) for position in positions]
     if sum(sizes) >= _SMALLEST_SPILL:
         # The cache comes first because the temporary folder is often in memory.
         for folder in (cache_directory(), None):

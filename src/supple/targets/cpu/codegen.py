@@ -82,12 +82,11 @@ def _emit_kernel(module: Module, name: str, kernel: Kernel, cpu: CPU) -> None:
     body = lower_stages(check_bounds(kernel)).body
     body = vectorize(body, cpu.lanes if scheduled else 1)
     body = map_expressions(body, lambda value: rewrite(value, lambda node: expand(node, cpu.converts_float16)))
-    f = KernelFunction(
-        module, f"{name}.body", [PTR, (PTR, "noalias"), *types], ["noinline", *attributes], written_buffers(body)
-    )
+    written = written_buffers(body)
+    f = KernelFunction(module, f"{name}.body", [PTR, (PTR, "noalias"), *types], ["noinline", *attributes], written)
     member, private_memory, *words = f.parameters
     emitter = _StmtEmitter(f, member, cpu, may_overlap=not scheduled)
-    emitter.outputs = set(kernel.buffers).intersection(written_buffers(body))
+    emitter.outputs = set(kernel.buffers).intersection(written)
     for param, word in zip(params, words, strict=True):
         emitter.names[param] = _scalar(f, word, param.dtype) if isinstance(param, Var) else word
     for buffer, offset in private.items():

@@ -69,7 +69,7 @@ def test_a_users_operator_is_not_cached(folder, monkeypatch):
         with builder.function("main", []):
             builder.emit_func_output(op())
         assert supple.compile(builder.get())() == factor
-    assert not folder.exists()
+    assert not any(folder.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -100,3 +100,55 @@ def test_the_least_recently_used_entries_go(folder, monkeypatch):
         os.utime(entry, (0, 0))
     monkeypatch.setattr(cache, "MAX_BYTES", int(np.sum([entry.stat().st_size for entry in folder.iterdir()]) * 1.2))
     assert [hits(0), hits(2), hits(0), hits(1)] == [True, False, True, False]
+
+
+def test_trimming_spares_files_that_are_not_entries(folder, monkeypatch):
+    hits()
+    (folder / "notes.txt").write_bytes(bytes(1 << 20))
+    monkeypatch.setattr(cache, "MAX_BYTES", 1 << 19)
+    hits(1)
+    assert (folder / "notes.txt").exists()
+
+
+def test_the_cache_can_be_turned_off(folder, monkeypatch):
+    hits(0)
+    stored = list(folder.iterdir())
+    monkeypatch.setenv("SUPPLE_NO_CACHE", "1")
+    assert [hits(0), hits(1), list(folder.iterdir())] == [False, False, stored]
+
+
+def test_a_wide_umask_does_not_spoil_entries(folder, monkeypatch):
+    monkeypatch.setenv("SUPPLE_CACHE_DIR", str(folder / "new"))
+    umask = os.umask(0)
+    try:
+        assert [hits(), hits()] == [False, True]
+    finally:
+        os.umask(umask)
+
+
+@pytest.mark.parametrize("mode", [0o720, 0o702, 0o1777])
+@pytest.mark.parametrize("levels_up", [0, 1])
+def test_a_folder_that_others_can_write_is_neither_read_nor_written(folder, monkeypatch, mode, levels_up):
+    hits(0)
+    (entry,) = folder.iterdir()
+    entry.parents[levels_up].chmod(mode)
+    monkeypatch.delattr(cache, "_Reader")  # nothing may be unpickled
+    with pytest.warns(RuntimeWarning, match=f"other users can write to {entry.parents[levels_up]} "):
+        assert [hits(0), hits(1), list(folder.iterdir())] == [False, False, [entry]]
+
+
+def test_an_entry_that_others_can_write_is_made_again(folder):
+    hits()
+    (entry,) = folder.iterdir()
+    entry.chmod(0o666)
+    assert [hits(), hits()] == [False, True]
+
+
+def test_another_users_folder_is_not_read(folder, monkeypatch):
+    hits()
+    if os.geteuid() == 0:
+        os.chown(folder, 1, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.warns(RuntimeWarning, match="belongs to another user"):
+        assert not hits()

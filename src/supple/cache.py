@@ -4,6 +4,7 @@ An entry is named after a hash of all that shapes it: the module with its consta
 compiler's own source. It holds only the constants that compiling made; the others come from the module again. It starts
 with hashes of its content and appears by an atomic rename, so a damaged entry is a miss, and processes need no lock.
 The least recently used entries go when the folder outgrows its limit. No failure of the file system is an error.
+`native/cache_folder.py` decides whether there is a cache, and which entries can be trusted.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import hashlib
 import io
 import os
 import pickle
+import re
 import struct
 import sys
 from collections.abc import Sequence
@@ -29,8 +31,7 @@ from supple.errors import SuppleError
 from supple.ir.expr import Call
 from supple.ir.module import Module
 from supple.ir.walk import all_bindings
-from supple.native.files import replacing
-from supple.native.library import cache_directory
+from supple.native.cache_folder import private_folder, reading, writing
 from supple.native.workers import Workers
 from supple.runtime.constants import ConstantMemory
 from supple.runtime.cpus import usable_cpus
@@ -41,6 +42,7 @@ from supple.script.printer import to_script
 MAX_BYTES = 4 << 30
 """Of all entries together. A module whose constants take more than a quarter of it is not cached."""
 _WORTH_THREADS = 16 << 20  # bytes to hash
+_OWN_NAME = re.compile(r"[0-9a-f]{64}|\.[0-9a-f.]+\.partial")  # the folder that a user names may hold other files
 _HEADER = struct.Struct("<Q32s32s")  # the size of the pickle that follows, its hash, and that of the arrays after it
 
 
@@ -72,13 +74,14 @@ _COMPILER = _fingerprint()
 class Entry:
     """The place of one compilation in the cache."""
 
-    def __init__(self, digest: str, arrays: Sequence[NDArray[Any]]) -> None:
-        self._path = cache_directory() / "programs" / digest
-        self._arrays = arrays
+    def __init__(self, path: Path, arrays: Sequence[NDArray[Any]]) -> None:
+        self._path, self._arrays = path, arrays
 
     @staticmethod
     def of(module: Module, *options: object) -> Entry | None:
         """The entry for a module, with options that `repr` describes in full; or None if it cannot have one."""
+        if (folder := private_folder("programs")) is None:
+            return None
         bindings = [binding for f in module.graph_functions.values() for binding in all_bindings(f.body)]
         ops = dict.fromkeys(binding.value.op for binding in bindings if isinstance(binding.value, Call))
         rules = [rule for op in ops for rule in (op.define, op.lower) if rule is not None]
@@ -95,10 +98,10 @@ class Entry:
         names = [param.name for function in module.functions.values() for param in function.params]
         digest = hashlib.sha256(_COMPILER + ascii((options, str(text), places, names)).encode())
         digest.update(_digest_of(arrays))
-        return Entry(digest.hexdigest(), arrays)
+        return Entry(folder / digest.hexdigest(), arrays)
 
     def load(self) -> Artifact | None:
-        with contextlib.suppress(OSError, EOFError, struct.error), open(self._path, "rb") as file:
+        with contextlib.suppress(OSError, EOFError, struct.error), reading(self._path) as file:
             size, of_pickle, of_arrays = _HEADER.unpack(file.read(_HEADER.size))
             pickled = file.read(min(size, os.fstat(file.fileno()).st_size))
             if self._digest(pickled) != of_pickle:
@@ -113,16 +116,15 @@ class Entry:
         return None
 
     def store(self, artifact: Artifact) -> None:
-        folder, stream = self._path.parent, io.BytesIO()
+        stream = io.BytesIO()
         writer = _Writer(stream, self._arrays)
         writer.dump(artifact)
         pickled = stream.getvalue()
         with contextlib.suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(self._path) as file:
+            with writing(self._path) as file:
                 file.write(_HEADER.pack(len(pickled), self._digest(pickled), self._digest(_digest_of(writer.made))))
                 file.writelines([pickled, *map(bytes_of, writer.made)])
-            _trim(folder)
+            _trim(self._path.parent)
 
     def _digest(self, data: bytes) -> bytes:
         return hashlib.sha256(self._path.name.encode() + data).digest()
@@ -176,6 +178,8 @@ class _Reader(pickle.Unpickler):
 def _trim(folder: Path) -> None:
     files = []
     for file in os.scandir(folder):
+        if not _OWN_NAME.fullmatch(file.name):
+            continue
         with contextlib.suppress(OSError):  # another process has removed it
             status = file.stat()
             files.append((status.st_mtime, status.st_size, file.path))

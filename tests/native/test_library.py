@@ -27,6 +27,24 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch, c
     assert library.runtime_object() == b"code"
 
 
+def test_code_that_others_can_write_is_not_loaded(tmp_path, monkeypatch, compiles):
+    monkeypatch.setenv("SUPPLE_CACHE_DIR", str(tmp_path))
+    library.runtime_object()
+    next((tmp_path / "runtime").iterdir()).chmod(0o664)
+    library.runtime_object()
+    tmp_path.chmod(0o777)
+    with pytest.warns(RuntimeWarning, match="other users can write"):
+        library.runtime_object()
+    assert len(compiles) == 3
+
+
+def test_a_cache_that_is_off_is_not_made(tmp_path, monkeypatch, compiles):
+    monkeypatch.setenv("SUPPLE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("SUPPLE_NO_CACHE", "1")
+    assert library.runtime_object() == b"code"
+    assert not any(tmp_path.iterdir())
+
+
 def test_the_run_time_builds_for_aarch64(monkeypatch):
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     assert "isb" in jit.assembly(library.runtime_module(), "aarch64-linux-gnu", optimize=False)

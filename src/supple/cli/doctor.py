@@ -79,14 +79,16 @@ def _devices() -> dict[str, dict[str, Any]]:
 
 
 def _cache() -> dict[str, Any]:
-    from supple.native.library import cache_directory
+    from supple.native.cache_folder import cache_directory, private_folder
 
     folder, size = cache_directory(), 0
+    if folder is None:
+        return {"path": None, "bytes": 0, "writable": False}
     for path in folder.glob("*/*"):
         with contextlib.suppress(OSError):  # another process has removed it
             size += path.stat().st_size
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
-    return {"path": str(folder), "bytes": size, "writable": nearest.is_dir() and os.access(nearest, os.W_OK)}
+    programs = private_folder("programs")
+    return {"path": str(folder), "bytes": size, "writable": programs is not None and os.access(programs, os.W_OK)}
 
 
 def _problem() -> str | None:
@@ -101,6 +103,7 @@ def _problem() -> str | None:
 
 def _rows(data: dict[str, Any]) -> list[tuple[str, str]]:
     cpu, cache = data["cpu"], data["cache"]
+    state = size_text(cache["bytes"]) + ("" if cache["writable"] else ", not usable")
     return [
         ("supple", f"{data['supple']} on Python {data['python']} and LLVM {data['llvm']}"),
         ("cpu", f"{cpu['name']} ({cpu['triple']})"),
@@ -111,6 +114,6 @@ def _rows(data: dict[str, Any]) -> list[tuple[str, str]]:
             (f"extra {extra}", f"{_EXTRAS[extra]} {version}" if version else f'missing: pip install "supple[{extra}]"')
             for extra, version in data["extras"].items()
         ),
-        ("cache", f"{cache['path']} ({size_text(cache['bytes'])}{'' if cache['writable'] else ', not writable'})"),
+        ("cache", f"{cache['path']} ({state})" if cache["path"] else "off"),
         ("compiler", f"fails: {data['problem']}" if data["problem"] else "works"),
     ]

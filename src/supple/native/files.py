@@ -30,19 +30,25 @@ def file_errors(action: str, path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, durable: bool = False, mode: int | None = None) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, and its permissions, if the block ends without an exception.
 
     A `durable` one is on the disk before it gets the name, so that a loss of power cannot leave it half written.
+    `mode` gives it other permissions.
     """
     path = Path(os.path.realpath(path))  # a link stays a link
     if path.exists() and not path.is_file():
         raise OSError("it is not a regular file")
     partial = path.with_name(f".{path.name[:40]}.{os.urandom(6).hex()}.partial")
+    if mode is None:
+        with contextlib.suppress(OSError):
+            mode = path.stat().st_mode & 0o777
     try:
-        with open(partial, "xb") as file:
-            with contextlib.suppress(OSError):
-                os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
+        # Whoever opened the file while it had wider permissions could still read it later.
+        with open(partial, "xb", opener=lambda *args: os.open(*args, 0o666 if mode is None else mode)) as file:
+            if mode is not None:
+                with contextlib.suppress(OSError):  # a file system without permissions
+                    os.fchmod(file.fileno(), mode)
             yield file
             if durable:
                 file.flush()

@@ -8,21 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
-from pathlib import Path
 
 import llvmlite
-import platformdirs
 
 from supple.native import context, dlpack, entry, jit
 from supple.native.builder import Module
-from supple.native.files import replacing
+from supple.native.cache_folder import private_folder, reading, writing
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-
-def cache_directory() -> Path:
-    return Path(os.environ.get("SUPPLE_CACHE_DIR") or platformdirs.user_cache_dir("supple"))
 
 
 def runtime_module() -> Module:
@@ -35,15 +28,15 @@ def runtime_module() -> Module:
 def runtime_object() -> bytes:
     """The run time's code, for the baseline CPU, so that machines can share a cache."""
     text = str(runtime_module())
+    if (folder := private_folder("runtime")) is None:
+        return jit.compile_object(text)
     key = hashlib.sha256(f"{llvmlite.__version__} {jit.host()[0]} {text}".encode()).hexdigest()
-    path = cache_directory() / "runtime" / f"{key[:32]}.o"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+    path = folder / f"{key[:32]}.o"
+    with contextlib.suppress(OSError), reading(path) as entry_file:
+        stored = entry_file.read()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
     code = jit.compile_object(text)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(hashlib.sha256(code).digest() + code)
+    with contextlib.suppress(OSError), writing(path) as file:
+        file.write(hashlib.sha256(code).digest() + code)
     return code

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from supple.native.library import cache_directory
+from supple.native.cache_folder import cache_directory
 from supple.runtime.constants import aligned, place_constants
 
 _SMALLEST_SPILL = 1 << 20  # less is not worth a file descriptor
@@ -54,7 +54,7 @@ def _spill(weights: list[Any], positions: list[int]) -> None:
     sizes = [aligned(weights[position].nbytes) for position in positions]
     if sum(sizes) >= _SMALLEST_SPILL:
         # The cache comes first because the temporary folder is often in memory.
-        for folder in (cache_directory(), None):
+        for folder in dict.fromkeys((cache_directory(), None)):
             with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
                 for position, size in zip(positions, sizes, strict=True):
                     file.write(bytes(size - file.write(bytes_of(weights[position]))))

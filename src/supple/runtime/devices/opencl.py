@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from supple.errors import SuppleMemoryError, SuppleValueError
+from supple.native.cache_folder import private_folder
 from supple.runtime.devices.base import Backend, DeviceError, Launch, Runner, Work
 from supple.runtime.devices.code import MISALIGNED, Code, Function
 
@@ -110,7 +111,8 @@ class _OpenCL(Backend):
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         with self._errors("build the program"), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers report every build
-            program = cl.Program(self._context, code.source).build(options)
+            # For drivers without a cache of their own, pyopencl keeps one, of binaries and pickles.
+            program = cl.Program(self._context, code.source).build(options, cache_dir=private_folder("opencl") or False)
 
         def handle(function: Function) -> Any:
             with self._errors(f"load {function.name}"):

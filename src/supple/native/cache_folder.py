@@ -1,0 +1,76 @@
+"""The folder that holds every cache, and the rule for trusting what is in it.
+
+An entry is machine code or a pickle, so whoever can write one can run code as this user. The folder, its part and the
+entry must therefore each belong to this user or to root, and be writable by their owner alone. Each is opened through
+the one before and judged by its descriptor, so none can be swapped between the check and the read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import stat
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+from supple.native.files import replacing
+
+
+class _UntrustedError(PermissionError):
+    pass
+
+
+def cache_directory() -> Path | None:
+    """None if caching is turned off."""
+    if os.environ.get("SUPPLE_NO_CACHE", "") not in ("", "0"):
+        return None
+    return Path(os.environ.get("SUPPLE_CACHE_DIR") or platformdirs.user_cache_dir("supple"))
+
+
+def private_folder(part: str) -> Path | None:
+    """The folder for one kind of entry, made if need be. None if there can be none that is safe to use."""
+    if (root := cache_directory()) is None:
+        return None
+    try:
+        for folder in (root, root / part):
+            if not folder.is_dir():
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _check(folder.stat(), folder)
+    except OSError as error:
+        if isinstance(error, _UntrustedError):
+            warnings.warn(f"Supple's cache is not used: {error}", RuntimeWarning, stacklevel=1)
+        return None
+    return root / part
+
+
+@contextlib.contextmanager
+def reading(entry: Path) -> Iterator[io.BufferedReader]:
+    """Opens a file of a `private_folder`. Raises an OSError if it is missing or cannot be trusted."""
+    with contextlib.ExitStack() as descriptors:
+        descriptor = None
+        for path in (entry.parent.parent, entry.parent, entry):
+            name = path if descriptor is None else path.name
+            # Without O_NONBLOCK, opening a pipe would wait for a writer.
+            descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=descriptor)
+            descriptors.callback(os.close, descriptor)
+            _check(os.fstat(descriptor), path)
+        assert descriptor is not None
+        with open(descriptor, "rb", closefd=False) as file:
+            yield file
+
+
+def writing(entry: Path) -> contextlib.AbstractContextManager[BinaryIO]:
+    """Replaces a file of a `private_folder` by one that `reading` trusts, whatever the umask."""
+    return replacing(entry, mode=0o600)
+
+
+def _check(status: os.stat_result, path: Path) -> None:
+    if status.st_uid not in (os.geteuid(), 0):
+        raise _UntrustedError(f"{path} belongs to another user")
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise _UntrustedError(f"other users can write to {path} (chmod go-w stops that)")

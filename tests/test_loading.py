@@ -1,6 +1,7 @@
 import copy
 import importlib
 import json
+import mmap
 import os
 import pickle
 import platform
@@ -46,7 +47,7 @@ assert not {{"torch", "onnx", "ml_dtypes", "supple.compiler", "supple.ir", "supp
 
 
 def test_a_loaded_executable_is_the_same_and_saves_the_same_bytes(exe, path):
-    loaded, before = supple.load(path), path.read_bytes()
+    loaded, before = supple.load(path, mmap=True), path.read_bytes()
     assert (loaded.stats.kernels, loaded.stats.workspace_bytes) == (exe.stats.kernels, exe.stats.workspace_bytes)
     loaded.save(path)  # over the file that it maps
     assert path.read_bytes() == before
@@ -55,8 +56,38 @@ def test_a_loaded_executable_is_the_same_and_saves_the_same_bytes(exe, path):
         loaded(ids=INPUTS[0] + 10, mask=INPUTS[1], segments=INPUTS[2])
 
 
-def test_weights_are_mapped_and_those_not_packed_are_stored_once(path):
-    loaded = supple.load(path)
+@pytest.mark.parametrize("columns", [8, 40_000], ids=["in memory", "spilled"])
+@pytest.mark.parametrize("mode", ["compiled", "bytecode"])
+def test_writing_over_a_loaded_file_changes_nothing(tmp_path, columns, mode):
+    weight, path = np.random.default_rng(0).standard_normal((8, columns), np.float32), tmp_path / "model"
+    supple.compile(encoder(weight=weight), exec_mode=mode).save(path)
+    loaded, before = supple.load(path), path.read_bytes()
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    path.write_bytes(bytes(len(before)))
+    np.testing.assert_allclose(loaded(*INPUTS)[0], reference(*INPUTS, weight=weight)[0], atol=1e-5)
+    loaded.save(path)
+    rewrite(path, lambda content, _: content.update(code=None))
+    np.testing.assert_allclose(supple.load(path)(*INPUTS)[0], reference(*INPUTS, weight=weight)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_cold_sections_stay_out_of_memory_if_the_disk_has_room(tmp_path, monkeypatch, has_room):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(container, "CHUNK_BYTES", 300 << 10)  # so the hot sections end inside a chunk
+    sections = [np.random.default_rng(size).bytes(size) for size in (5, 700_000, 0, 1_500_000, 3)]
+    with (path := tmp_path / "file").open("wb") as file:
+        container.write(file, None, list(map(memoryview, sections)))
+    if not has_room:
+        monkeypatch.setattr(os, "pwrite", full)
+    _, views = container.read(path, count_hot=lambda _: 2)
+    assert views == sections and all(view.readonly for view in views)
+    assert [isinstance(view.obj, mmap.mmap) for view in views] == [False] * 2 + [has_room] * 3
+
+
+def test_weights_can_be_mapped_and_those_not_packed_are_stored_once(path):
+    loaded = supple.load(path, mmap=True)
     assert path.read_bytes().count(TABLE.tobytes()) == 1
     spans = [
         line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line
@@ -276,8 +307,9 @@ def test_every_byte_is_covered_by_a_checksum(tmp_path, monkeypatch):
     data = path.read_bytes()
     for position in range(len(data)):
         path.write_bytes(flipped(data, position))
-        with pytest.raises(supple.SuppleError):
-            container.read(path)
+        for shared in (False, True):
+            with pytest.raises(supple.SuppleError):
+                container.read(path, shared=shared)
 
 
 def test_what_is_not_a_file_is_named(exe, tmp_path):

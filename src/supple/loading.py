@@ -22,14 +22,15 @@ if TYPE_CHECKING:
     from supple.target import Target
 
 
-def load(path: PathLike) -> Executable:
+def load(path: PathLike, mmap: bool = False) -> Executable:
     """The executable that `Executable.save` wrote, in this release or an earlier one, on this CPU or another.
 
-    The file holds native code, so it needs the same trust as a program.
+    The file holds native code, so it needs the same trust as a program. The executable has its own copy of the
+    weights. With `mmap` it shares the file's pages with other processes instead, and the file must then not be written.
     """
     path = as_path(path)
     with _naming(path):
-        saved = manifest.read(path)
+        saved = manifest.read(path, shared=mmap)
         if saved.code is None or features.lacking(saved.code.needs):
             return _compile_again(saved.origin, "bytecode" if saved.is_interpreted else "compiled")
         return _link(saved.code, saved.origin)

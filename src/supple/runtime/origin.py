@@ -6,20 +6,15 @@ constant. The others, which were packed or folded, move to an unlinked file that
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import mmap
-import tempfile
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from supple.native.cache_folder import cache_directory
 from supple.runtime.constants import aligned, place_constants
-
-_SMALLEST_SPILL = 1 << 20  # less is not worth a file descriptor
+from supple.runtime.spill import spill
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,16 +47,12 @@ def settle(constants: list[Any], origin: Origin | None) -> None:
 def _spill(weights: list[Any], positions: list[int]) -> None:
     """Replaces these weights by copies: in a file if they are large and one can be written, and else in memory."""
     sizes = [aligned(weights[position].nbytes) for position in positions]
-    if sum(sizes) >= _SMALLEST_SPILL:
-        # The cache comes first because the temporary folder is often in memory.
-        for folder in dict.fromkeys((cache_directory(), None)):
-            with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
-                for position, size in zip(positions, sizes, strict=True):
-                    file.write(bytes(size - file.write(bytes_of(weights[position]))))
-                file.flush()
-                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                for position, start in zip(positions, itertools.accumulate(sizes, initial=0), strict=False):
-                    weights[position] = np.ndarray(weights[position].shape, weights[position].dtype, mapping, start)
-                return
-    for position in positions:
-        weights[position] = weights[position].copy()
+
+    def fill(file: IO[bytes]) -> None:
+        for position, size in zip(positions, sizes, strict=True):
+            file.write(bytes(size - file.write(bytes_of(weights[position]))))
+
+    mapping = spill(sum(sizes), fill)
+    for position, start in zip(positions, itertools.accumulate(sizes, initial=0), strict=False):
+        weight = weights[position]
+        weights[position] = weight.copy() if mapping is None else np.ndarray(weight.shape, weight.dtype, mapping, start)

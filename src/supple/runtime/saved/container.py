@@ -2,7 +2,7 @@
 
 The preamble holds the hash of the index, and the index a checksum of each chunk of the body, so every byte is covered.
 The index gives only the sizes of the sections. Their places follow from those, so none can overlap another or lie
-outside the file, and reading allocates nothing for them: they are views of one read-only mapping.
+outside the file. The body is read once, straight into its private copy, and it is the copy that the checksums cover.
 """
 
 from __future__ import annotations
@@ -15,12 +15,17 @@ import stat
 import struct
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from supple.errors import SuppleValueError
+from supple.runtime.constants import ConstantMemory
 from supple.runtime.cpus import usable_cpus
+from supple.runtime.spill import spill
 
 MAGIC = b"\x89SUPPLE\n"
 VERSION = 1
@@ -30,6 +35,7 @@ ALIGNMENT = 64
 CHUNK_BYTES = 4 << 20
 MAX_INDEX_BYTES = 64 << 20
 
+_PIECE_BYTES = 256 << 10  # still in the cache when its checksum is taken
 _OTHER_KINDS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch export",
     b"\x7fELF": "an object file or a program",
@@ -67,21 +73,29 @@ def preamble(body_bytes: int, index: bytes, version: int = VERSION) -> bytes:
     return fields + hashlib.sha256(fields + index).digest()
 
 
-def read(path: Path) -> tuple[Any, list[memoryview]]:
-    """The content and the sections, once every checksum is found to be right."""
+def read(
+    path: Path, *, shared: bool = False, count_hot: Callable[[Any], int] = lambda content: 0
+) -> tuple[Any, list[memoryview]]:
+    """The content and the sections, once every checksum is found to be right.
+
+    If `shared`, the sections are views of the file. Otherwise they are private copies: the first `count_hot(content)`
+    in memory, and the others spilled.
+    """
     # Opening a pipe would wait for a writer.
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise SuppleValueError("it is not a regular file")
         body_bytes, index = _read_index(file, status.st_size)
-        mapping = mmap.mmap(file.fileno(), PREAMBLE.size + body_bytes, access=mmap.ACCESS_READ)
         match index:
             case {"sections": list(sizes), "checksums": list(checksums), "content": content}:
-                sections = _cut(memoryview(mapping)[PREAMBLE.size :], sizes)
-                _verify(file.fileno(), body_bytes, checksums)
-                return content, sections
-    raise damaged("its index is malformed")
+                starts, body = _starts(sizes, body_bytes), _Body(file.fileno(), body_bytes, checksums)
+            case _:
+                raise damaged("its index is malformed")
+        hot_bytes = starts[max(0, min(count_hot(content), len(sizes)))]
+        hot, cold = body.mapped(hot_bytes) if shared else body.copied(hot_bytes)
+    views = (hot[start:] if start < hot_bytes else cold[start - hot_bytes :] for start in starts)
+    return content, [view[:size] for size, view in zip(sizes, views, strict=False)]
 
 
 def _read_index(file: BinaryIO, size: int) -> tuple[int, Any]:
@@ -114,47 +128,82 @@ def _read_index(file: BinaryIO, size: int) -> tuple[int, Any]:
         raise damaged("its index is not JSON") from None
 
 
-def _cut(body: memoryview, sizes: list[Any]) -> list[memoryview]:
-    sections, start = [], 0
+def _starts(sizes: list[Any], body_bytes: int) -> list[int]:
+    """The place of each section in the body, and last that of its end."""
+    starts = [0]
     for size in sizes:
-        if type(size) is not int or not 0 <= size <= len(body) - start:
+        if type(size) is not int or not 0 <= size <= body_bytes - starts[-1]:
             raise damaged("a section does not fit in it")
-        sections.append(body[start : start + size])
-        start += size + -size % ALIGNMENT
-    if start != len(body):
+        starts.append(starts[-1] + size + -size % ALIGNMENT)
+    if starts[-1] != body_bytes:
         raise damaged("its sections do not fill it")
-    return sections
+    return starts
 
 
-def _verify(descriptor: int, body_bytes: int, checksums: list[Any]) -> None:
-    """Reads the file rather than the mapping, so that weights which are never used do not become resident."""
-    starts = range(0, body_bytes, CHUNK_BYTES)
-    if len(checksums) != len(starts):
-        raise damaged("its index has the wrong number of checksums")
-    pending = iter(starts)
-    found: dict[int, int] = {}
-    failures: list[OSError] = []
+def _allocate(size: int) -> memoryview:
+    return ConstantMemory().allocate([size], np.dtype(np.uint8)).data
 
-    def work() -> None:
-        buffer = memoryview(bytearray(min(256 << 10, body_bytes)))  # stays in the cache
+
+@dataclass(frozen=True)
+class _Body:
+    """The body of an open file. It is given as two read-only views, which meet at the byte `hot_bytes`."""
+
+    descriptor: int
+    size: int
+    checksums: list[Any]
+
+    def mapped(self, hot_bytes: int) -> tuple[memoryview, memoryview]:
+        # Reading the mapping instead would make weights resident that are never used.
+        self._read(memoryview(b""), None)
+        body = memoryview(mmap.mmap(self.descriptor, PREAMBLE.size + self.size, access=mmap.ACCESS_READ))
+        return body[PREAMBLE.size :][:hot_bytes], body[PREAMBLE.size + hot_bytes :]
+
+    def copied(self, hot_bytes: int) -> tuple[memoryview, memoryview]:
+        hot = _allocate(hot_bytes)
+        if (cold := spill(self.size - hot_bytes, lambda file: self._read(hot, file.fileno()))) is not None:
+            return hot.toreadonly(), memoryview(cold)
+        hot = _allocate(self.size)
+        self._read(hot, None)
+        return hot[:hot_bytes].toreadonly(), hot[hot_bytes:].toreadonly()
+
+    def _read(self, head: memoryview, tail: int | None) -> None:
+        """Checks every chunk. The body's first bytes fill `head`, and the rest go to the file `tail`, if any."""
+        starts = range(0, self.size, CHUNK_BYTES)
+        if len(self.checksums) != len(starts):
+            raise damaged("its index has the wrong number of checksums")
+        pending = iter(starts)
+        found: dict[int, int] = {}
+        failures: list[OSError] = []
+
+        def work() -> None:
+            buffer = memoryview(bytearray(min(_PIECE_BYTES, self.size)))
+            try:
+                for start in pending:
+                    checksum, offset, stop = 0, start, min(start + CHUNK_BYTES, self.size)
+                    while offset < stop:
+                        room = (head[offset:] or buffer)[: min(_PIECE_BYTES, stop - offset)]
+                        piece = room[: os.preadv(self.descriptor, [room], PREAMBLE.size + offset)]
+                        if not piece:
+                            raise OSError("it was cut short while it was being read")
+                        if tail is not None and offset >= len(head):
+                            piece = piece[: os.pwrite(tail, piece, offset - len(head))]
+                        checksum, offset = zlib.crc32(piece, checksum), offset + len(piece)
+                    found[start] = checksum
+            except OSError as error:
+                failures.append(error)
+
+        helpers = [threading.Thread(target=work) for _ in range(min(usable_cpus(), len(starts) // 2) - 1)]
+        for helper in helpers:
+            helper.start()
         try:
-            for start in pending:
-                checksum, stop = 0, min(start + CHUNK_BYTES, body_bytes)
-                for offset in range(start, stop, len(buffer)):
-                    count = os.preadv(descriptor, [buffer[: stop - offset]], PREAMBLE.size + offset)
-                    checksum = zlib.crc32(buffer[:count], checksum)
-                found[start] = checksum
-        except OSError as error:
-            failures.append(error)
-
-    helpers = [threading.Thread(target=work) for _ in range(min(usable_cpus(), len(starts) // 2) - 1)]
-    for helper in helpers:
-        helper.start()
-    work()
-    for helper in helpers:
-        helper.join()
-    if failures:
-        raise failures[0]
-    for start, expected in zip(starts, checksums, strict=True):
-        if found[start] != expected:
-            raise damaged(f"the chunk at byte {PREAMBLE.size + start:,} does not match its checksum")
+            work()
+        finally:  # also after Ctrl-C, or they would go on with descriptors that have since come to mean other files
+            for _ in pending:
+                pass
+            for helper in helpers:
+                helper.join()
+        if failures:
+            raise failures[0]
+        for start, expected in zip(starts, self.checksums, strict=True):
+            if found[start] != expected:
+                raise damaged(f"the chunk at byte {PREAMBLE.size + start:,} does not match its checksum")

@@ -69,15 +69,23 @@ def write(path: Path, saved: Saved) -> None:
         container.write(file, content, writer.sections)
 
 
-def read(path: Path) -> Saved:
+def read(path: Path, *, shared: bool = False) -> Saved:
     with file_errors("read", path):
-        content, sections = container.read(path)
+        content, sections = container.read(path, shared=shared, count_hot=_count_code_sections)
     reader = _Reader(sections)
     match content:
         case {"bytecode": bool(is_interpreted), "module": module, "code": None | dict() as code}:
             is_usable = code is not None and code.get("abi") == abi.VERSION and not is_interpreted
             return Saved(reader.origin(module), is_interpreted, reader.code(code) if is_usable else None)
     raise _malformed("content", content)
+
+
+def _count_code_sections(content: Any) -> int:
+    """`write` puts them before the module's. What follows is read only to save, export or compile again."""
+    match content:
+        case {"module": {"json": int(number)}}:
+            return number
+    return 0
 
 
 class _Writer:

@@ -6,6 +6,7 @@ Supple. Those assumptions are dropped. All others are checked when the program r
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,9 @@ from torch.export import ExportedProgram
 from supple.frontends.torch.decompose import Tracer
 from supple.frontends.torch.function import FunctionBuilder
 from supple.frontends.torch.locations import is_torch_file
+
+# PyTorch's functions that order or compare strides.
+_ASKS_ABOUT_STRIDES = re.compile("stride|contiguous|channels_last|overlapping|^(should_swap|ge|__lt__)$")
 
 
 def size_names(tracer: Tracer) -> dict[Any, str]:
@@ -62,6 +66,8 @@ def _is_about_layout(guard: Any) -> bool:
     frame, condition = guard.sloc.framework_loc, guard.expr
     if not is_torch_file(getattr(frame, "filename", "torch/")):
         return False
+    if _ASKS_ABOUT_STRIDES.search(getattr(frame, "name", "")):
+        return True
     if isinstance(condition, sympy.Ne):
         return any(side in (0, 1) for side in condition.args)
     if isinstance(condition, sympy.GreaterThan | sympy.LessThan | sympy.StrictGreaterThan | sympy.StrictLessThan):

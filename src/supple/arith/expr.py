@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
 
+from supple.conditions import BUILDING, called_by_user
 from supple.nodes import Interned, lazy
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -29,6 +30,10 @@ def remembered(function: Function) -> Function:
 def forget_results() -> None:
     for forget in _forgetters:
         forget()
+
+
+def _order(sign: str) -> Callable[[Sym, object], bool]:
+    return lambda self, other: prove.settle(self, sign, other)
 
 
 class Sym(Interned):
@@ -90,6 +95,17 @@ class Sym(Interned):
 
     def __neg__(self) -> Dim:
         return _multiply(self, -1)
+
+    def __eq__(self, other: object) -> bool:
+        return prove.settle(self, "==", other) if BUILDING.get() and called_by_user() else NotImplemented
+
+    __hash__ = Interned.__hash__
+
+    def __bool__(self) -> bool:
+        return not (BUILDING.get() and called_by_user() and prove.settle(self, "==", 0))
+
+    if not TYPE_CHECKING:  # which keeps the compiler's own code to the `prove` functions
+        __lt__, __le__, __gt__, __ge__ = _order("<"), _order("<="), _order(">"), _order(">=")
 
     def __repr__(self) -> str:
         return show(self)
@@ -277,4 +293,4 @@ def show(x: Dim, names: Mapping[Symbol, str] | None = None, prefix: str = "") ->
 
 
 # Division simplifies by proving bounds, and proofs are made of the nodes above.
-from supple.arith import simplify  # noqa: E402
+from supple.arith import prove, simplify  # noqa: E402

@@ -7,8 +7,10 @@ left. Going deepest first keeps relations such as `i < n` in play until `n` itse
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral, Real
 
 from supple.arith.expr import Binary, Dim, FloorDiv, Max, Min, Mod, Sym, Symbol, atoms, linear_in, remembered, symbols
+from supple.errors import SuppleTypeError
 from supple.nodes import post_order
 
 _STEPS = 200  # Minima and maxima branch, so a proof is cut off rather than allowed exponential time.
@@ -91,6 +93,24 @@ def prove_eq(a: Dim, b: Dim) -> bool:
 
 def prove_ne(a: Dim, b: Dim) -> bool:
     return prove_lt(a, b) or prove_lt(b, a)
+
+
+def settle(size: Sym, sign: str, other: object) -> bool:
+    """A comparison in a user's Python code, which has an answer only if that is the same for all sizes."""
+    if not isinstance(other, Sym | Real):
+        return NotImplemented  # type: ignore[no-any-return]
+    if isinstance(other, Sym | Integral):
+        bound = other if isinstance(other, Sym) else int(other)
+        low, high = (bound, size) if sign[0] == ">" else (size, bound)
+        holds, fails = {"==": (prove_eq, prove_ne), "<=": (prove_le, prove_lt), "<": (prove_lt, prove_le)}[
+            sign.replace(">", "<")
+        ]
+        if (proved := holds(low, high)) or fails(high, low):
+            return proved
+    raise SuppleTypeError(
+        f"whether {size} {sign} {other} is not known until the program runs: write T.min and T.max for `min` and "
+        f'`max`, T.EQ, T.LT and so on in an element rule, and compare R.full((), {size}, "int64") in a graph'
+    )
 
 
 def prove_within(x: Dim, size: Dim) -> bool:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from supple.conditions import building
 from supple.errors import Location, SuppleTypeError, SuppleValueError
 from supple.ir.expr import (
     OPERATORS,
@@ -33,6 +34,7 @@ from supple.ir.relations import block_type, require_compatible, symbols_in
 from supple.ir.types import FuncType, TensorType, TupleType, Type
 from supple.ir.verify import must_be_pure, require_purity
 from supple.ir.walk import blocks, operands, used_vars, with_operands
+from supple.kernel.proxies import unwrap, wrap
 from supple.kernel.stmt import Kernel
 from supple.kernel.tensor import Tensor, build_kernel
 from supple.nodes import Attrs, Names, post_order
@@ -136,7 +138,8 @@ class BlockBuilder:
         self._names.fresh(name)
         self._open = _OpenFunction(name, [params] if isinstance(params, Var) else params, Attrs(attrs), pure, private)
         try:
-            yield
+            with building():
+                yield
             if not self._open.finished:
                 raise SuppleValueError(f"{name!r} has no result: call emit_func_output inside its `with` block")
         finally:
@@ -186,7 +189,8 @@ class BlockBuilder:
         hint = kwargs.pop("primfunc_name_hint", None) or getattr(
             definition, "__name__", getattr(definition, "name", "")
         )
-        result = definition(*convert(args), **{name: convert(value) for name, value in kwargs.items()})
+        named = {name: wrap(convert(value)) for name, value in kwargs.items()}
+        result = unwrap(definition(*wrap(convert(args)), **named))
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         if not all(isinstance(output, Tensor) for output in outputs):
             raise SuppleTypeError(f"the function given to emit_te must return tensors, not {result!r}")

@@ -4,8 +4,9 @@ A function is a list of bindings in normal form: each binds one new `Var` to one
 The atoms are variables, constants, literals, references to globals, and tuples of atoms. Outside a function,
 expressions may nest; the builder flattens them. Every expression knows its `type`.
 
-Nodes compare by identity. A pass that rewrites a binding keeps its `Var`, so the uses need no change. Symbols compare
-by name, and are bound by the first parameter or `MatchCast` that mentions them.
+Nodes compare by identity, though in a user's code `==` is the operator: see `conditions`. A pass that rewrites a
+binding keeps its `Var`, so the uses need no change. Symbols compare by name, and are bound by the first parameter or
+`MatchCast` that mentions them.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from supple import dtypes
 from supple.arith import Dim, Sym
+from supple.conditions import called_by_user
 from supple.errors import Location, SuppleIndexError, SuppleTypeError
 from supple.ir.device import VDevice
 from supple.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type
@@ -38,6 +40,14 @@ def _sign(name: str, reflected: bool = False) -> Any:
     return method
 
 
+def _equality(name: str) -> Any:
+    def method(self: Expr, other: Any) -> Any:
+        builds = called_by_user() and other is not None and not isinstance(self.type, FuncType)
+        return OPERATORS[name](self, other) if builds else NotImplemented  # on which Python compares identities
+
+    return method
+
+
 class Expr:
     type: Type
 
@@ -51,7 +61,21 @@ class Expr:
     __pow__, __rpow__ = _sign("power"), _sign("power", True)
     __matmul__, __rmatmul__ = _sign("matmul"), _sign("matmul", True)
     __lt__, __le__, __gt__, __ge__ = _sign("less"), _sign("less_equal"), _sign("greater"), _sign("greater_equal")
-    __neg__ = _sign("negative")
+    __and__, __rand__ = _sign("bitwise_and"), _sign("bitwise_and", True)
+    __or__, __ror__ = _sign("bitwise_or"), _sign("bitwise_or", True)
+    __xor__, __rxor__ = _sign("bitwise_xor"), _sign("bitwise_xor", True)
+    __neg__, __invert__ = _sign("negative"), _sign("bitwise_not")
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        if called_by_user() and not isinstance(self.type, FuncType):
+            raise SuppleTypeError(
+                f"a value of type {self.type} is neither true nor false until the program runs: write R.where or a "
+                "script's `if` for `if`, `&`, `|` and `~` for `and`, `or` and `not`, R.minimum and R.maximum for `min` "
+                "and `max`, and `is` to ask whether two values are the same one"
+            )
+        return True
 
     def __getitem__(self, index: int) -> Expr:
         if not isinstance(self.type, TupleType) or not isinstance(index, int):

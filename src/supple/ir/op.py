@@ -12,6 +12,7 @@ import numpy as np
 from supple.errors import SuppleError, SuppleTypeError
 from supple.ir.expr import OPERATORS, Call, Expr, GetItem, NoneValue, ShapeValue, Tuple, as_expr
 from supple.ir.types import PrimType, ShapeType, TupleType, Type
+from supple.kernel.proxies import TensorProxy, call_on_nodes, wrap
 from supple.kernel.tensor import Tensor
 from supple.nodes import Attrs, lazy
 
@@ -43,7 +44,9 @@ class Op:
         return tuple(name for name in self.signature.parameters if name not in self.operands)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.define and _holds_tensor((*args, *kwargs.values())):
+        if self.define and (tensor := _first_tensor((*args, *kwargs.values()))) is not None:
+            if isinstance(tensor, TensorProxy):
+                return wrap(call_on_nodes(self.define, *args, **kwargs))
             return self.define(*args, **kwargs)
         try:
             bound = self.signature.bind(*args, **kwargs)
@@ -68,8 +71,12 @@ class Op:
             raise
 
 
-def _holds_tensor(values: tuple[Any, ...] | list[Any]) -> bool:
-    return any(isinstance(x, Tensor) or (isinstance(x, tuple | list) and _holds_tensor(x)) for x in values)
+def _first_tensor(values: tuple[Any, ...] | list[Any]) -> Tensor | TensorProxy | None:
+    for value in values:
+        found = _first_tensor(value) if isinstance(value, tuple | list) else value
+        if isinstance(found, Tensor | TensorProxy):
+            return found
+    return None
 
 
 def _is_void(parameter: inspect.Parameter, value: Any) -> bool:

@@ -25,6 +25,7 @@ from supple.ir.op import Op
 from supple.ir.relations import invoke
 from supple.ir.types import ObjectType, ShapeType, TensorType, TupleType
 from supple.kernel import expr as kernel
+from supple.kernel.proxies import ScalarProxy, unwrap
 from supple.kernel.stmt import Kernel
 from supple.script import signs
 from supple.script.forms import Context, Declaration, Form, Namespace, describe
@@ -188,6 +189,8 @@ class Evaluator:
                 return buffer[()]
             case np.generic():
                 return value.item()
+            case ScalarProxy():
+                return unwrap(value)
             case Function() | Kernel() if self._module is not None:
                 return self._module.adopt(name, value)
         return value

@@ -19,6 +19,7 @@ import numpy as np
 
 from supple import arith, dtypes
 from supple.arith import Dim, Sym, Symbol
+from supple.conditions import BUILDING
 from supple.errors import Location, SuppleError, SuppleTypeError, SuppleValueError
 from supple.ir import limits
 from supple.ir.device import VDevice, lookup_vdevice
@@ -26,6 +27,7 @@ from supple.ir.expr import OPERATORS, Expr
 from supple.ir.types import PrimType, ShapeType, Type
 from supple.kernel.expr import Buffer, Const
 from supple.kernel.expr import Expr as Scalar
+from supple.kernel.proxies import ScalarProxy, unwrap
 from supple.script import signs
 from supple.script.source import last_name, syntax_tree
 from supple.target import Target
@@ -182,12 +184,17 @@ class Form:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Python calls a form outside scripts, and for the annotations of a script before the parser gets to them."""
         caller = sys._getframe(1)
+        context = Context(None if _is_class_body(caller) else ())
         try:
-            return self.apply(Context(None if _is_class_body(caller) else ()), args, kwargs)
+            result = self.apply(context, unwrap(args), {name: unwrap(value) for name, value in kwargs.items()})
         except SuppleError as error:
             file, line = caller.f_code.co_filename, caller.f_lineno
             error.at(Location(file, line, text=linecache.getline(file, line).strip()))
             raise
+        in_rule = any(isinstance(value, ScalarProxy) for value in (*args, *kwargs.values()))
+        if isinstance(result, Scalar | Dim) and (in_rule or (BUILDING.get() and isinstance(result, Scalar))):
+            return ScalarProxy.of(result)
+        return result
 
     def __getitem__(self, args: Any) -> Any:
         """Older programs write `T.Buffer[shape, dtype]`."""

@@ -15,9 +15,10 @@ from supple.errors import SuppleTypeError, SuppleValueError, UnsupportedError
 from supple.ir import limits
 from supple.kernel import scalar
 from supple.kernel.expr import Buffer, ErrorKind, Expr, Reduce, Reduction
+from supple.kernel.promotion import promoted
 from supple.kernel.stmt import Barrier, Evaluate, LoopKind, Prefetch, TileProduct
 from supple.script.forms import Context, Declaration, Members, Namespace, SetAttributes, as_dtype, describe
-from supple.script.signs import operation, promoted, truth, unwrapped
+from supple.script.signs import operation, truth, unwrapped
 from supple.target import Target
 
 T_MEMBERS = Members("T.")

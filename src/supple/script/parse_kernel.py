@@ -19,6 +19,7 @@ from supple.errors import SuppleTypeError, SuppleValueError
 from supple.ir import limits
 from supple.kernel import scalar
 from supple.kernel.expr import Buffer, Const, Expr, Index, Scope, Var
+from supple.kernel.promotion import common_dtype
 from supple.kernel.stmt import (
     Allocate,
     Barrier,
@@ -231,7 +232,7 @@ class KernelParser:
 
     def _reassign(self, name: str, local: Mutable, value: Any) -> None:
         dtype = local.buffer.dtype
-        if isinstance(value, Expr) and dtypes.is_float(value.dtype) and signs.common_dtype(dtype, value.dtype) != dtype:
+        if isinstance(value, Expr) and dtypes.is_float(value.dtype) and common_dtype(dtype, value.dtype) != dtype:
             raise SuppleTypeError(
                 f"{name} is {dtype}, and cannot take a {value.dtype}; start it as T.{value.dtype}(...)"
             )

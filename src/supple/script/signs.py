@@ -1,8 +1,8 @@
 """What Python's signs mean in a script.
 
 On constants they are Python's own. On symbolic integers, `+ - * // %` stay symbolic. On graph values they call
-operators. On the scalars of a kernel they first bring both sides to one dtype: the wider one, and a float over an
-integer. A literal takes the dtype beside it, if that can hold it.
+operators. On the scalars of a kernel they first bring both sides to one dtype, by `kernel.promotion`. Tuples are equal
+if their items are.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
-from supple import dtypes
 from supple.arith import Dim, Sym
 from supple.errors import SuppleTypeError, SuppleValueError, SuppleZeroDivisionError
 from supple.ir import limits
@@ -21,6 +21,7 @@ from supple.ir.expr import Expr as GraphExpr
 from supple.ir.types import PrimType
 from supple.kernel import scalar
 from supple.kernel.expr import Checked, Expr, Index, Load
+from supple.kernel.promotion import promoted
 from supple.kernel.walk import subexpressions
 
 DIM_RULES: dict[type, Callable[[Dim, Dim], Dim]] = {
@@ -75,6 +76,8 @@ def apply_sign(sign: ast.AST, operands: Sequence[Any], in_kernel: bool) -> Any:
         raise SuppleValueError(f"the sign {type(sign).__name__} is not part of the language")
     on_constants, graph_name, scalar_name = _SIGNS[type(sign)]
     operands = [_known(operand) for operand in operands]
+    if isinstance(sign, ast.Eq | ast.NotEq) and all(isinstance(operand, tuple | list) for operand in operands):
+        return _compare_items(sign, operands[0], operands[1], in_kernel)
     if all(map(is_constant, operands)) or not graph_name:
         return _fold(sign, on_constants, operands)
     if all(isinstance(operand, Dim) for operand in operands):
@@ -98,6 +101,19 @@ def apply_sign(sign: ast.AST, operands: Sequence[Any], in_kernel: bool) -> Any:
         divisor = right if isinstance(right, Expr) else scalar.as_expr(right, scalar.as_expr(left).dtype)
         return operation(scalar_name, left, scalar.checked_divisor(divisor, "//" if scalar_name == "floordiv" else "%"))
     return operation(scalar_name, *operands)
+
+
+def _compare_items(sign: ast.AST, left: Sequence[Any], right: Sequence[Any], in_kernel: bool) -> Any:
+    """`==` or `!=` on tuples such as shapes, whose items may not be known until the program runs."""
+    differ = isinstance(sign, ast.NotEq)
+    if len(left) != len(right):
+        return differ
+    tests = [apply_sign(sign, pair, in_kernel) for pair in zip(left, right, strict=True)]
+    if any(is_constant(test) and bool(test) == differ for test in tests):
+        return differ
+    unknown = [test for test in tests if not is_constant(test)]
+    join = partial(connect, ast.Or() if differ else ast.And(), in_kernel=in_kernel)
+    return reduce(join, unknown) if unknown else not differ
 
 
 def _known(value: Any) -> Any:
@@ -125,35 +141,6 @@ def _fold(sign: ast.AST, function: Callable[..., Any], operands: Sequence[Any]) 
     if isinstance(result, complex):
         raise SuppleValueError("a negative number has no real fractional power")
     return limits.check_number(result)
-
-
-def common_dtype(a: str, b: str) -> str:
-    if a != b and dtypes.is_half(a) and dtypes.is_half(b):
-        return "float32"
-    return max(a, b, key=lambda x: (dtypes.is_float(x), x != "bool", dtypes.BITS[x], not dtypes.is_signed(x)))
-
-
-def _holds(dtype: str, literal: int | float) -> bool:
-    if dtypes.is_float(dtype) or isinstance(literal, bool):
-        return True
-    lowest, highest = dtypes.limits(dtype)
-    return isinstance(literal, int) and dtype != "bool" and lowest <= literal <= highest
-
-
-def promoted(operands: Sequence[Any]) -> list[Any]:
-    """Scalars of a kernel, cast to one dtype. Literals are left to take it."""
-    for operand in operands:
-        if not isinstance(operand, Expr | Sym | int | float):
-            raise SuppleTypeError(f"expected a scalar, got a {type(operand).__name__}")
-    stated = [scalar.as_expr(operand).dtype for operand in operands if not is_constant(operand)]
-    if not stated:
-        return list(operands)
-    dtype = stated[0]
-    for other in stated:
-        dtype = common_dtype(dtype, other)
-    for literal in filter(is_constant, operands):
-        dtype = dtype if _holds(dtype, literal) else common_dtype(dtype, scalar.as_expr(literal).dtype)
-    return [operand if is_constant(operand) else scalar.cast(operand, dtype) for operand in operands]
 
 
 def unwrapped(value: Expr) -> Any:

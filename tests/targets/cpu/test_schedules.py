@@ -13,7 +13,7 @@ import supple
 from supple.arith import Symbol
 from supple.ir.expr import OPERATORS, Constant
 from supple.ir.types import TensorType
-from supple.kernel.scalar import cast
+from supple.script import T
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.matmul import Blocking
 from supple.targets.cpu.matvec import count_streams
@@ -271,7 +271,7 @@ def test_narrow_and_scaled_weights_at_every_row_count(target):
 
     def scaled(x, q, s):
         def term(m, n, g, k):
-            return x[m, g * 32 + k] * cast(q[n, g, k], "float32") * cast(s[n, g], "float32")
+            return x[m, g * 32 + k] * T.float32(q[n, g, k]) * T.float32(s[n, g])
 
         return supple.te.compute((x.shape[0], 37), lambda m, n: supple.te.sum((14, 32), partial(term, m, n)))
 

@@ -1,0 +1,30 @@
+"""Keeps Python from settling a condition that only a running program can.
+
+The compiler compares sizes and graph values as nodes: to it, `size == 1` asks how a size is written. Users hold the
+same objects, in `value.type.shape` for one, but to them `size == 1` asks what it will be. So `==` and `bool` on those
+two kinds of node ask who is calling. The values of an element rule need no such test: see `kernel.proxies`.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+BUILDING = ContextVar("building", default=False)
+"""Whether a builder has a function open. Outside one, as in a pass, users too compare sizes as they are written."""
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    token = BUILDING.set(True)
+    try:
+        yield
+    finally:
+        BUILDING.reset(token)
+
+
+def called_by_user() -> bool:
+    """Whether the function that asks was called from outside this package."""
+    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0] != __package__

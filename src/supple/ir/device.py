@@ -45,12 +45,16 @@ class VDevice:
 
 
 def lookup_vdevice(listed: Sequence[VDevice], name: str) -> VDevice:
-    """The entry that a name means: "cuda:1" is the second CUDA entry, and "vdevice:1" the second of any kind."""
-    kind, colon, number = name.partition(":")
+    """The entry that a name means: "cuda:1" is the second CUDA entry, and "vdevice:1" the second of any kind.
+
+    The entry's memory scope may follow, as in "cuda:1:global".
+    """
+    kind, colon, rest = name.partition(":")
+    number, _, scope = rest.partition(":")
     kind = "llvm" if kind == "cpu" else kind
     matches = [device for device in listed if kind in ("vdevice", device.target.kind)]
     position = 0 if not colon else int(number) if number.isdecimal() and len(number) < 10 else len(matches)
-    if position >= len(matches):
+    if position >= len(matches) or scope not in ("", matches[position].memory_scope):
         known = ", ".join(map(str, listed)) or "none"
         raise SuppleValueError(f"no virtual device is called {name!r}; the module lists {known}")
     return matches[position]

@@ -105,6 +105,8 @@ def _canonical_operand(name: str, value: Expr) -> Expr:
 
 def _as_attribute(name: str, value: Any) -> Any:
     match value:
+        case [only] if name in ("sinfo_args", "out_sinfo") and isinstance(only, Type):
+            return only
         case tuple() | list():
             return tuple(_as_attribute(name, item) for item in value)
         case Tuple(fields):

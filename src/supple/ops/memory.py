@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from supple import arith, dtypes
 from supple.errors import SuppleTypeError, SuppleValueError
 from supple.ir.device import VDevice
@@ -59,10 +61,11 @@ def view(
         sizes.shape, source.dtype if dtype is None else dtypes.canonical(dtype), source.vdevice, sizes.ndim
     )
     offset = _byte_offset("relative_byte_offset", relative_byte_offset) or 0
-    if source.nbytes is not None and arith.prove_lt(source.nbytes, offset + (result.nbytes or 0)):
-        raise SuppleValueError(
-            f"{result} at byte offset {offset} does not fit in {source}, which has {source.nbytes} bytes"
-        )
+    # Where the dtype is unknown, the widest leaves the most room.
+    held, needed = (replace(x, dtype=x.dtype or "float64").nbytes for x in (source, result))
+    if held is not None and arith.prove_lt(held, offset + (needed or 0)):
+        room = f", which has {held} bytes" if source.dtype else ""
+        raise SuppleValueError(f"{result} at byte offset {offset} does not fit in {source}{room}")
     return result
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import difflib
 import inspect
+import itertools
 import linecache
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -39,6 +40,9 @@ _DIM_FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "floormod": lambda a, b: a % b,
     "ceildiv": arith.ceildiv,
 }
+
+
+_UNNAMED, _unnamed_sizes = "_size", itertools.count()  # for `T.int64()` outside a script, where no name is in sight
 
 
 class UnknownNameError(SuppleValueError, AttributeError):
@@ -136,6 +140,8 @@ class Context:
         value = self.instance(value)
         if isinstance(value, Declaration) and value.dtype in dtypes.BITS:
             return PrimType(value.dtype)
+        if isinstance(value, Symbol) and value.name.startswith(_UNNAMED):
+            return PrimType("int64")
         if not isinstance(value, Type):
             raise SuppleTypeError(f"expected a type such as R.Tensor(...), not {describe(value)}")
         return value
@@ -191,6 +197,8 @@ class Form:
             file, line = caller.f_code.co_filename, caller.f_lineno
             error.at(Location(file, line, text=linecache.getline(file, line).strip()))
             raise
+        if isinstance(result, Declaration) and result == Declaration("int64"):
+            return Symbol(f"{_UNNAMED}{next(_unnamed_sizes)}")
         in_rule = any(isinstance(value, ScalarProxy) for value in (*args, *kwargs.values()))
         if isinstance(result, Scalar | Dim) and (in_rule or (BUILDING.get() and isinstance(result, Scalar))):
             return ScalarProxy.of(result)
@@ -265,6 +273,13 @@ def as_dtype(value: Any) -> str:
     if type(value).__name__ == "dtype":  # PyTorch's
         return dtypes.canonical(value)
     raise SuppleTypeError(f"expected a dtype such as 'float32', not {describe(value)}")
+
+
+def as_target(value: Any) -> Any:
+    """A target without the "keys" and the "tag" that Relax prints in one, which select nothing here."""
+    if not isinstance(value, Mapping):
+        return value
+    return {name: as_target(option) for name, option in value.items() if name not in ("keys", "tag")}
 
 
 def describe(value: Any) -> str:

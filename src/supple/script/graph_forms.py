@@ -16,7 +16,7 @@ from supple.ir.expr import Constant, DTypeValue, Expr, MatchCast, NoneValue, Pri
 from supple.ir.relations import require_compatible
 from supple.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type
 from supple.kernel.expr import Const
-from supple.script.forms import Context, Members, SetAttributes, as_dtype, describe
+from supple.script.forms import Context, Members, SetAttributes, as_dtype, as_target, describe
 
 I_MEMBERS = Members("I.")
 R_MEMBERS = Members("R.")
@@ -42,7 +42,7 @@ class Outputs:
 
 @I_MEMBERS.form("vdevice")
 def _vdevice(target: Any = "llvm", vdevice_id: int = 0, memory_scope: str = "global") -> VDevice:
-    return VDevice(target, vdevice_id, memory_scope)
+    return VDevice(as_target(target), vdevice_id, memory_scope)
 
 
 @I_MEMBERS.form("lookup_vdevice")

@@ -17,7 +17,7 @@ from supple.kernel import scalar
 from supple.kernel.expr import Buffer, ErrorKind, Expr, Reduce, Reduction
 from supple.kernel.promotion import promoted
 from supple.kernel.stmt import Barrier, Evaluate, LoopKind, Prefetch, TileProduct
-from supple.script.forms import Context, Declaration, Members, Namespace, SetAttributes, as_dtype, describe
+from supple.script.forms import Context, Declaration, Members, Namespace, SetAttributes, as_dtype, as_target, describe
 from supple.script.signs import operation, truth, unwrapped
 from supple.target import Target
 
@@ -235,7 +235,7 @@ def _func_attr(context: Context, attrs: Any) -> SetAttributes:
 
 @T_MEMBERS.form("target")
 def _target(target: Any, host: Any = None) -> Target:
-    return Target(target, host)
+    return Target(as_target(target), as_target(host))
 
 
 @T_MEMBERS.form("inline")

@@ -40,7 +40,10 @@ _MOST_FRACTIONAL_BITS = 22  # leaves room in an int32 for a byte and for weights
 
 @dataclass(frozen=True)
 class _Axis:
-    """An axis that goes from `size` to `new_size` elements. `scale` is that ratio, where it is stated."""
+    """An axis that goes from `size` to `new_size` elements. `scale` is that ratio, where it is stated.
+
+    With `may_keep`, the scale counts only if the size changes.
+    """
 
     axis: int
     size: Dim
@@ -48,6 +51,7 @@ class _Axis:
     scale: float | None
     mode: str
     dtype: str
+    may_keep: bool
 
     @property
     def step(self) -> Expr:
@@ -55,7 +59,10 @@ class _Axis:
         if self.mode == "align_corners":
             steps = as_expr(self.new_size - 1, self.dtype)
             return select(steps > 0, as_expr(self.size - 1, self.dtype) / steps, 0)
-        return const(1 / self.scale, self.dtype) if self.scale else as_expr(self.size, self.dtype) / self.new_size
+        if not self.scale:
+            return as_expr(self.size, self.dtype) / self.new_size
+        step = const(1 / self.scale, self.dtype)
+        return select(apply("eq", as_expr(self.size), self.new_size), 1, step) if self.may_keep else step
 
     def coordinate(self, i: Dim) -> Expr:
         if self.mode in ("asymmetric", "align_corners"):
@@ -217,10 +224,13 @@ def _define(rank: int) -> None:
         real = "float64" if data.dtype == "float64" or (smooth and data.dtype == "uint8") else "float32"
         if smooth and data.dtype != "uint8":
             x = converted(x, dtypes.widened(validate.FLOAT.check(data.dtype)))
+        # These kernels of PyTorch's leave an axis alone if its size stays the same, whatever its scale.
+        leaves_same_size = smooth and (method == "linear" or antialias or data.dtype == "uint8")
         for axis in reversed(range(2, x.ndim)):
             checks += require(1, "<=", x.shape[axis], "a spatial axis is empty")
             scale = None if mode == "align_corners" else ratios[axis - 2]
-            along = _Axis(axis, x.shape[axis], new_sizes[axis - 2], scale, mode, real)
+            may_keep = leaves_same_size and scale is not None and 1 < scale < 2
+            along = _Axis(axis, x.shape[axis], new_sizes[axis - 2], scale, mode, real, may_keep)
             x = _smooth(x, along, method, alpha, antialias) if smooth else _nearest(x, along, rounding_method)
         dtype = dtypes.canonical(out_dtype or data.dtype)
         return relaid(compute(x.shape, lambda *i: cast(x[i], dtype), dtype, checks), "the result", image, layout)

@@ -1,4 +1,4 @@
-"""Operators that depend on the values of symbolic sizes: sizes as elements, and broadcasts decided at run time."""
+"""Operators that depend on the values of symbolic sizes: sizes as elements, and axes that may turn out to be 1 or 0."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from supple.kernel.expr import Expr
 from supple.kernel.scalar import as_expr, select
 from supple.kernel.tensor import Tensor, compute, require
 from supple.ops import validate
+from supple.ops.broadcasting import converted
 from supple.ops.define import operator
+from supple.ops.reductions import reduced
 from supple.ops.reshaping import index_map
-from supple.ops.validate import INTEGER, Sizes
+from supple.ops.validate import INTEGER, Axes, Sizes
 
 
 @operator()
@@ -45,3 +47,9 @@ def stretch(x: Tensor, shape: Sizes) -> Tensor:
     return index_map(
         x, sizes, lambda *index: [arith.minimum(at, own - 1) for at, own in zip(index, x.shape, strict=True)], checks
     )
+
+
+@operator()
+def extreme(x: Tensor, axis: Axes | None = None, keepdims: bool = False, largest: bool = True) -> Tensor:
+    """As `max` or `min`, but that of no elements is the opposite limit of the dtype."""
+    return converted(reduced("max" if largest else "min", x, validate.axes(axis, x.ndim), keepdims), x.dtype)

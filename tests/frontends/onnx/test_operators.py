@@ -52,6 +52,29 @@ ROWS = [
         IMAGES,
     ),
     row(
+        "windows that hang over the end",
+        IMAGE,
+        """y1 = MaxPool<kernel_shape = [2, 2], strides = [2, 2], auto_pad = "VALID", ceil_mode = 1>(x)
+        y2 = AveragePool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1, count_include_pad = 1>(x)
+        y3 = AveragePool<kernel_shape = [3, 3], strides = [2, 2], auto_pad = "SAME_UPPER", ceil_mode = 1>(x)""",
+        IMAGES,
+    ),
+    row(
+        "odd exponents",
+        "float[n] x, int64[n] e",
+        "y = Pow(x, e)",
+        [[np.float32([-1, -1, -2, -2, 3]), ints([2**24 + 1, 2**24 + 2, 2**24 + 1, 3, -2])]],
+    ),
+    row(
+        "reductions of nothing",
+        MATRIX,
+        """y1 = ReduceMax<axes = [1]>(x)  y2 = ReduceMin(x)  y3 = ReduceMean<axes = [1]>(x)  y4 = Hardmax(x)
+        i = Cast<to = 6>(x)  y5 = ReduceMax<axes = [1]>(i)  y6 = ReduceMean<axes = [1]>(i)
+        y7 = ReduceLogSumExp<axes = [1]>(x)  y8 = Softmax(x)""",
+        [[floats(2, 0)], [floats(3, 5)]],
+        opset=17,
+    ),
+    row(
         "resize by scales",
         IMAGE,
         """y1 = Resize<mode = "linear">(x, "", s)

@@ -182,9 +182,9 @@ def _evaluated(call: Call) -> list[Expr]:
     return [holding([elements.at(x, index) for index in _points(x.shape)], x.shape, x.dtype) for x in outputs]
 
 
-def _is_known(x: Expr) -> bool:
+def is_known(x: Expr) -> bool:
     if isinstance(x, Tuple):
-        return all(map(_is_known, x.fields))
+        return all(map(is_known, x.fields))
     if isinstance(x.type, TensorType | TupleType):
         return (isinstance(x, Constant) or is_symbolic(x)) and _is_small(x.type)
     return True
@@ -194,7 +194,7 @@ def folded(call: Call) -> Expr:
     """The known result of a call, or else the call."""
     is_tuple = isinstance(call.type, TupleType)
     results = call.type.fields if isinstance(call.type, TupleType) else (call.type,)
-    if call.op.define is None or not all(map(_is_known, call.args)) or not all(map(_is_small, results)):
+    if call.op.define is None or not all(map(is_known, call.args)) or not all(map(_is_small, results)):
         return call
     try:
         values = _evaluated(call)

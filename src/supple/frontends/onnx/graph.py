@@ -23,6 +23,7 @@ from supple.frontends.onnx.definitions import (
     standard_body,
 )
 from supple.frontends.onnx.files import ExternalData
+from supple.frontends.onnx.halves import Halves, Values
 from supple.frontends.onnx.scope import Scope
 from supple.frontends.onnx.tensors import constant
 from supple.ir.expr import Expr
@@ -76,7 +77,7 @@ def _needed(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[int]:
     return list(post_order(sorted(post_order(sources(outputs), reads.__getitem__)), reads.__getitem__))
 
 
-def _check_node(schema: OpSchema, inputs: Sequence[Expr | None], attributes: Mapping[str, _Attribute]) -> None:
+def _check_node(schema: OpSchema, inputs: Values, attributes: Mapping[str, _Attribute]) -> None:
     if len(inputs) > schema.max_input:
         raise SuppleValueError(f"{schema.name} takes at most {schema.max_input} inputs, but has {len(inputs)}")
     for at in range(max(len(inputs), schema.min_input)):
@@ -97,6 +98,11 @@ def _check_node(schema: OpSchema, inputs: Sequence[Expr | None], attributes: Map
             raise SuppleValueError(f"{schema.name} lacks its attribute {name}")
 
 
+def _ties(schema: OpSchema, input_at: int, output_at: int) -> bool:
+    """Whether an input and an output have to be of one type. The last formal one stands for any after it."""
+    return schema.inputs[: input_at + 1][-1].type_str == schema.outputs[: output_at + 1][-1].type_str
+
+
 @dataclass(frozen=True)
 class Importer:
     """`file` is what errors call the model. Their line is the position of a node in its graph, counted from 1."""
@@ -104,6 +110,7 @@ class Importer:
     file: str
     definitions: Definitions
     external: ExternalData
+    halves: Halves = field(default_factory=Halves)
 
     def graph(self, graph: GraphProto, outer: Frame, scope: Scope, inputs: Sequence[Expr] = ()) -> list[Expr]:
         if graph.sparse_initializer:
@@ -145,31 +152,36 @@ class Importer:
                 if name and result is None:
                     raise SuppleValueError(f"{node.op_type} has no output {at}")
                 if name and result is not None:
-                    frame.values[name] = scope.bind(result)
+                    frame.values[name] = self.halves.bind(scope, result)
 
     def _standard(
-        self, node: NodeProto, inputs: list[Expr | None], attributes: dict[str, _Attribute], frame: Frame, scope: Scope
-    ) -> Sequence[Expr | None]:
+        self, node: NodeProto, inputs: Values, attributes: dict[str, _Attribute], frame: Frame, scope: Scope
+    ) -> Values:
         schema = schema_of(node, frame.opsets)
         converter = None if schema is None else converter_of(schema)
         if schema is None or not (converter or has_body(schema)):
             raise UnsupportedError(f"Supple does not support the ONNX operator {node.op_type}")
         _check_node(schema, inputs, attributes)
-        expand = partial(self._expand, schema, node, inputs, attributes, frame, scope)
-        if converter is None:
-            return expand()
-        context = Node(scope, schema.since_version, tuple(map(bool, node.output)), expand)
-        return self._convert(schema.name, converter, context, inputs, attributes)
+
+        def build(operands: Values) -> Values:
+            expand = partial(self._expand, schema, node, operands, attributes, frame, scope)
+            if converter is None:
+                return expand()
+            context = Node(scope, schema.since_version, tuple(map(bool, node.output)), expand)
+            results = self._convert(schema.name, converter, context, operands, attributes)
+            return [result if is_used else None for result, is_used in zip(results, context.used, strict=False)]
+
+        return self.halves.run(scope, schema.name, inputs, partial(_ties, schema), build)
 
     def _expand(
         self,
         schema: OpSchema,
         node: NodeProto,
-        inputs: list[Expr | None],
+        inputs: Values,
         attributes: dict[str, _Attribute],
         frame: Frame,
         scope: Scope,
-    ) -> Sequence[Expr | None]:
+    ) -> Values:
         present = [name if x is not None else "" for name, x in zip(node.input, inputs, strict=True)]
         resolved = NodeProto(op_type=node.op_type, domain=node.domain, input=present, output=node.output)
         for name, attribute in attributes.items():
@@ -181,8 +193,8 @@ class Importer:
         return self._inline(standard_body(schema, resolved, inputs), node, inputs, defaults | attributes, frame, scope)
 
     def _convert(
-        self, name: str, converter: Converter, node: Node, inputs: list[Expr | None], attributes: dict[str, _Attribute]
-    ) -> Sequence[Expr | None]:
+        self, name: str, converter: Converter, node: Node, inputs: Values, attributes: dict[str, _Attribute]
+    ) -> Values:
         parameters = _signature(converter).parameters
         passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         if unknown := [key for key in attributes if key not in parameters and not passes_on]:
@@ -206,11 +218,11 @@ class Importer:
         self,
         function: FunctionProto,
         node: NodeProto,
-        inputs: list[Expr | None],
+        inputs: Values,
         attributes: dict[str, _Attribute],
         caller: Frame,
         scope: Scope,
-    ) -> Sequence[Expr | None]:
+    ) -> Values:
         if len(inputs) > len(function.input):
             raise SuppleValueError(f"{function.name!r} takes {len(function.input)} inputs, but is given {len(inputs)}")
         given: dict[str, _Attribute] = {}

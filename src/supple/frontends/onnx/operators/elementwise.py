@@ -8,6 +8,7 @@ from functools import reduce
 
 from supple import dtypes, ops
 from supple.frontends.onnx.convert import Node, converts
+from supple.frontends.onnx.folding import known_integers
 from supple.frontends.onnx.scope import stretched
 from supple.frontends.onnx.tensors import dtype_for
 from supple.frontends.onnx.values import cast, dtype_of, shape_of
@@ -76,6 +77,14 @@ def modulo(node: Node, a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
     return (ops.mod if fmod else ops.floor_mod)(*node.scope.broadcast(a, b))
 
 
+def _may_round(x: Expr) -> bool:
+    """Whether `x` may hold an integer that float32 does not."""
+    if not dtypes.is_integer(dtype_of(x)):
+        return False
+    values = known_integers(x) or dtypes.limits(dtype_of(x))
+    return not all(isinstance(value, int) and abs(value) <= 1 << 24 for value in values)
+
+
 @converts("Pow")
 def power(node: Node, base: Expr, exponent: Expr) -> Expr:
     kinds = dtype_of(base), dtype_of(exponent)
@@ -84,7 +93,12 @@ def power(node: Node, base: Expr, exponent: Expr) -> Expr:
         wide = "float64" if "float64" in kinds else dtypes.widened(kinds[0]) if kinds[0] != kinds[1] else kinds[0]
     else:
         wide = "float64" if dtypes.is_float(kinds[1]) else kinds[0] if kinds[0] == kinds[1] else "int64"
-    return cast(ops.power(*node.scope.broadcast(cast(base, wide), cast(exponent, wide))), kinds[0])
+    base, exponent = node.scope.broadcast(cast(base, wide), exponent)
+    result = ops.power(base, cast(exponent, wide))
+    if wide == "float32" and _may_round(exponent):  # which leaves it even, and so loses the sign
+        is_odd = ops.equal(ops.floor_mod(cast(exponent, "float64"), 2), 1)
+        result = ops.copysign(result, ops.where(is_odd, base, 1))
+    return cast(result, kinds[0])
 
 
 @converts("BitShift")

@@ -12,13 +12,9 @@ from supple.frontends.onnx.values import cast, dtype_of, rank_of, shape_of, size
 from supple.ir.expr import Expr
 
 
-def _pool(name: str, x: Expr, kernel: Sequence[int], windows: Windows, rounds_up: bool, **options: object) -> Expr:
-    return windows.operator(name)(x, kernel, windows.strides, windows.padding, windows.dilations, rounds_up, **options)
-
-
-def _rounds_up(ceil_mode: int, auto_pad: str) -> bool:
-    """With automatic padding, the standard's sizes come out the same in both modes."""
-    return bool(ceil_mode) and auto_pad in ("", "NOTSET")
+def _pool(name: str, x: Expr, kernel: Sequence[int], windows: Windows, ceil_mode: int, **options: object) -> Expr:
+    pool = windows.operator(name)
+    return pool(x, kernel, windows.strides, windows.padding, windows.dilations, bool(ceil_mode), **options)
 
 
 def _flat_indices(offsets: Expr, x: Expr, column_major: bool) -> Expr:
@@ -46,9 +42,7 @@ def max_pool(
     strides: Sequence[int] = (),
 ) -> list[Expr]:
     windows = Windows.of(shape_of(x)[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    found = _pool(
-        "nn.max_pool{}d", x, kernel_shape, windows, _rounds_up(ceil_mode, auto_pad), return_indices=node.uses(1)
-    )
+    found = _pool("nn.max_pool{}d", x, kernel_shape, windows, ceil_mode, return_indices=node.uses(1))
     return [found[0], _flat_indices(found[1], x, bool(storage_order))] if node.uses(1) else [found]
 
 
@@ -66,11 +60,10 @@ def average_pool(
     strides: Sequence[int] = (),
 ) -> Expr:
     windows = Windows.of(shape_of(x)[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    rounds_up = _rounds_up(ceil_mode, auto_pad)
-    # Without `pads`, the standard counts what a window covers beyond the data as padding.
-    divisor = math.prod(kernel_shape) if count_include_pad and not pads else None
+    # What a window covers beyond the padding does not count, except in a case that the standard's own tests fix.
+    divisor = math.prod(kernel_shape) if count_include_pad and not pads and max(windows.dilations) > 1 else None
     options = {"count_include_pad": bool(count_include_pad), "divisor_override": divisor}
-    return _pool("nn.avg_pool{}d", x, kernel_shape, windows, rounds_up, **options)
+    return _pool("nn.avg_pool{}d", x, kernel_shape, windows, ceil_mode, **options)
 
 
 def p_norm(x: Expr, p: int, total: Callable[[Expr], Expr]) -> Expr:
@@ -92,9 +85,8 @@ def norm_pool(
     strides: Sequence[int] = (),
 ) -> Expr:
     windows = Windows.of(shape_of(x)[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    rounds_up = _rounds_up(ceil_mode, auto_pad)
     return p_norm(
-        x, p, lambda powers: _pool("nn.avg_pool{}d", powers, kernel_shape, windows, rounds_up, divisor_override=1)
+        x, p, lambda powers: _pool("nn.avg_pool{}d", powers, kernel_shape, windows, ceil_mode, divisor_override=1)
     )
 
 

@@ -77,7 +77,7 @@ def dequantize(
 
 @converts("DynamicQuantizeLinear")
 def quantize_dynamically(node: Node, x: Expr) -> list[Expr]:
-    low, high = ops.minimum(ops.min(x), 0), ops.maximum(ops.max(x), 0)
+    low, high = ops.minimum(ops.extreme(x, largest=False), 0), ops.maximum(ops.extreme(x), 0)
     scale = ops.where(ops.equal(high, low), 1, (high - low) / 255)
     zero_point = _rounded(-low / scale, None, "uint8")
     return [_rounded(x / scale, zero_point, "uint8"), scale, zero_point]

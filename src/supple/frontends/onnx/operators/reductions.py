@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from supple import arith, dtypes, ops
+from supple.arith import Dim
 from supple.frontends.onnx.axes import axis_count, with_axes
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.scope import Integers, Scope
@@ -15,21 +16,26 @@ from supple.ops import validate
 _Rule = Callable[[Expr, Sequence[int], bool], Expr]
 
 
-def _extreme(op: _Rule, side: int) -> _Rule:
-    """The extreme of no elements is the far limit of the dtype, on the given `side`."""
+def _count(x: Expr, axes: Sequence[int]) -> Dim:
+    return arith.product(shape_of(x)[axis] for axis in axes)
 
+
+def _extreme(largest: bool) -> _Rule:
     def rule(x: Expr, axes: Sequence[int], keep: bool) -> Expr:
-        if any(shape_of(x)[axis] == 0 for axis in axes):
-            return ops.full(shape_of(ops.any(x, axes, keep)), dtypes.limits(dtype_of(x))[side], dtype_of(x))
-        return op(x, axes, keep)
+        if arith.prove_le(1, _count(x, axes)):
+            return (ops.max if largest else ops.min)(x, axes, keep)
+        return ops.extreme(x, axes, keep, largest)
 
     return rule
 
 
 def _mean(x: Expr, axes: Sequence[int], keep: bool) -> Expr:
-    if dtypes.is_float(dtype_of(x)):
+    """The standard leaves the mean of no elements open, and ONNX Runtime makes it 0."""
+    count = _count(x, axes)
+    if dtypes.is_float(dtype_of(x)) and arith.prove_le(1, count):
         return ops.mean(x, axes, keep)
-    return ops.divide(ops.sum(x, axes, keep), arith.product(shape_of(x)[axis] for axis in axes))
+    total = ops.sum(cast(x, dtypes.widened(dtype_of(x))), axes, keep)
+    return cast(ops.divide(total, arith.maximum(count, 1)), dtype_of(x))
 
 
 def _in_floats(rule: _Rule) -> _Rule:
@@ -43,8 +49,8 @@ def _in_floats(rule: _Rule) -> _Rule:
 _RULES: dict[str, _Rule] = {
     "ReduceSum": ops.sum,
     "ReduceProd": ops.prod,
-    "ReduceMax": _extreme(ops.max, 0),
-    "ReduceMin": _extreme(ops.min, 1),
+    "ReduceMax": _extreme(largest=True),
+    "ReduceMin": _extreme(largest=False),
     "ReduceMean": _mean,
     "ReduceL1": lambda x, axes, keep: ops.sum(ops.abs(x), axes, keep),
     "ReduceSumSquare": lambda x, axes, keep: ops.sum(ops.square(x), axes, keep),
@@ -106,14 +112,7 @@ def _over_rows(node: Node, x: Expr, axis: int | None, rule: Callable[[Expr, int]
 
 @converts("Softmax")
 def softmax(node: Node, x: Expr, *, axis: int | None = None) -> Expr:
-    def in_float16(rows: Expr, at: int) -> Expr:
-        # The standard's definition rounds each step. Only a total that float16 cannot hold stays wide here.
-        weights = cast(ops.exp(rows - _RULES["ReduceMax"](rows, [at], True)), "float32")
-        total = ops.sum(weights, at, True)
-        rounded = cast(cast(total, "float16"), "float32")
-        return cast(weights / ops.where(ops.isinf(rounded), total, rounded), "float16")
-
-    return _over_rows(node, x, axis, in_float16 if dtype_of(x) == "float16" else ops.nn.softmax)
+    return _over_rows(node, x, axis, ops.nn.softmax)
 
 
 @converts("LogSoftmax")
@@ -124,7 +123,9 @@ def log_softmax(node: Node, x: Expr, *, axis: int | None = None) -> Expr:
 @converts("Hardmax")
 def hardmax(node: Node, x: Expr, *, axis: int | None = None) -> Expr:
     def rule(rows: Expr, at: int) -> Expr:
-        positions = along(ops.arange(shape_of(rows)[at]), at, rank_of(rows))
-        return cast(ops.equal(positions, ops.argmax(rows, at, True)), dtype_of(x))
+        size, rank = shape_of(rows)[at], rank_of(rows)
+        # An empty row has no maximum, so it gets one element.
+        filled = ops.nn.pad(rows, [*[0, 0] * at, 0, arith.maximum(1 - size, 0), *[0, 0] * (rank - 1 - at)])
+        return cast(ops.equal(along(ops.arange(size), at, rank), ops.argmax(filled, at, True)), dtype_of(x))
 
     return _over_rows(node, x, axis, rule)

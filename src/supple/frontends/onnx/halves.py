@@ -1,0 +1,79 @@
+"""Computes float16 graphs in float32, as ONNX Runtime does on the CPU.
+
+Published float16 models rely on it: the square in a spelled-out norm, for one, often exceeds 65,504. So a node takes
+its float16 operands widened, and each float16 result remembers the float32 value behind it, which the next node takes
+in its place. The rounded result stays unbound, and is computed only if an output or one of `_ROUNDING` needs it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from supple import ops
+from supple.frontends.onnx.folding import is_known
+from supple.frontends.onnx.scope import Scope
+from supple.frontends.onnx.values import cast, dtype_of
+from supple.ir.expr import Expr
+from supple.ir.types import TensorType
+
+Values = Sequence[Expr | None]
+
+# The operators that show what float16 holds, or store it, or give their operand's type to a result of another kind.
+_ROUNDING = frozenset({
+    "BitCast", "IsInf", "QuantizeLinear", "DequantizeLinear", "EyeLike", "Bernoulli", "RandomNormalLike",
+    "RandomUniformLike", "If", "Loop", "Scan", "SequenceConstruct", "SequenceInsert", "SplitToSequence", "Optional",
+    "OptionalGetElement", "LinearAttention",
+})  # fmt: skip
+
+
+def _has(x: Expr, dtype: str) -> bool:
+    return isinstance(x.type, TensorType) and x.type.dtype == dtype
+
+
+@dataclass
+class Halves:
+    """`_wide` has the float32 value behind each float16 one. The `_stated` ones were rounded at the model's wish."""
+
+    _wide: dict[Expr, Expr] = field(default_factory=dict)
+    _stated: set[Expr] = field(default_factory=set)
+
+    def bind(self, scope: Scope, x: Expr) -> Expr:
+        return x if x in self._wide else scope.bind(x)
+
+    def _widened(self, scope: Scope, x: Expr) -> Expr:
+        return scope.bind(self._wide[x] if x in self._wide else cast(x, "float32"))
+
+    def _cast(self, scope: Scope, x: Expr, dtype: str) -> Expr:
+        if dtype == dtype_of(x):
+            return x
+        if dtype != "float16" or is_known(x):
+            return cast(x if x in self._stated else self._wide.get(x, x), dtype)
+        # Arithmetic sees the precision that was asked for, but keeps its range.
+        self._stated.add(result := cast(x, dtype))
+        self._wide[result] = ops.where(ops.isinf(result), cast(x, "float32"), cast(result, "float32"))
+        return result
+
+    def run(
+        self,
+        scope: Scope,
+        name: str,
+        inputs: Values,
+        ties: Callable[[int, int], bool],
+        build: Callable[[Values], Values],
+    ) -> Values:
+        """The results of the operator `name`. `ties` says whether an input has to have the type of an output."""
+        if name in ("Cast", "CastLike"):
+            (source, *_), (result,) = inputs, build(inputs)
+            assert source is not None and result is not None
+            return [self._cast(scope, source, dtype_of(result))]
+        halves = {at: x for at, x in enumerate(inputs) if x is not None and _has(x, "float16")}
+        if not halves or name in _ROUNDING or name == "Identity":
+            return build(inputs)
+        results = list(build([self._widened(scope, halves[at]) if at in halves else x for at, x in enumerate(inputs)]))
+        for at, result in enumerate(results):
+            if result is not None and _has(result, "float32") and any(ties(half, at) for half in halves):
+                wide = scope.bind(result)
+                results[at] = rounded = cast(wide, "float16")
+                self._wide[rounded] = wide
+        return results

@@ -26,6 +26,7 @@ from supple.frontends.torch.devices import choose_target, with_copies
 from supple.frontends.torch.dynamo import input_names, weights_of
 from supple.frontends.torch.freeze import Entry, Frozen
 from supple.frontends.torch.graphs import example_of
+from supple.frontends.torch.interpolation import eager_interpolation
 from supple.frontends.torch.overlap import guard_overlap
 from supple.frontends.torch.partition import Segment
 from supple.frontends.torch.segments import Imported, adapted, import_segments
@@ -77,11 +78,12 @@ def backend(
         guard_overlap(module, graph)
         return compile_graph(graph, inputs, inference=inference)
 
-    return aot_autograd(
-        fw_compiler=compile_forward,
-        bw_compiler=compile_graph,
-        inference_compiler=partial(compile_forward, inference=True),
-    )(module, example_inputs)
+    with eager_interpolation():
+        return aot_autograd(
+            fw_compiler=compile_forward,
+            bw_compiler=compile_graph,
+            inference_compiler=partial(compile_forward, inference=True),
+        )(module, example_inputs)
 
 
 def _compile_graph(graph: GraphModule, names: Mapping[Node, str], weights: Sequence[Node], options: Options) -> Entry:

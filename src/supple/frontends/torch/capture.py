@@ -15,6 +15,7 @@ from supple.frontends.torch.decompose import Tracer
 from supple.frontends.torch.dynamo import input_names, weights_of
 from supple.frontends.torch.function import FunctionBuilder, Input, check_results
 from supple.frontends.torch.graphs import example_of
+from supple.frontends.torch.interpolation import eager_interpolation
 from supple.frontends.torch.tensors import constant, obstacle
 from supple.frontends.torch.unsupported import Unsupported, refusal
 from supple.ir.expr import Function, Tuple
@@ -44,7 +45,8 @@ def capture_subgraphs(model: Callable[..., Any], *args: Any, **kwargs: Any) -> M
 
             return make_boxed_func(run)
 
-        return aot_autograd(fw_compiler=record)(module, example_inputs)
+        with eager_interpolation():
+            return aot_autograd(fw_compiler=record)(module, example_inputs)
 
     # Each capture has a back end of its own, and so counts as one more recompilation of the same code.
     with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=1 << 30, accumulated_recompile_limit=1 << 30):

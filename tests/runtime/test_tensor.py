@@ -103,3 +103,10 @@ def test_repr():
     assert (
         repr(from_dlpack(producers.on_cuda(np.zeros(2)))) == "supple.Tensor(shape=(2,), dtype=float64, device=cuda:0)"
     )
+
+
+@pytest.mark.parametrize("device", [(10, 0), (999, 0), (-1, 0), (2, 99)])
+def test_export_to_a_device_that_is_not_there_is_a_buffer_error(device):
+    with pytest.raises(BufferError) as caught:
+        empty(4).__dlpack__(dl_device=device)
+    assert isinstance(caught.value, SuppleError)

@@ -116,6 +116,8 @@ def _from_torch(f: Body, context: Value, instance: Value) -> None:
     # DLPack does not tell a lazily negated tensor from a plain one, and `is_neg()` costs as much as a whole call.
     keys = f.word(python.torch_implementation(f, instance), f.word(python.table(f), Known.TORCH_KEYS_WORD))
     f.ret_if(f.differ(f.and_(keys, f.not_(f.word(python.table(f), Known.TORCH_PLAIN_KEYS))), 0), NULL)
+    level = f.call("PyDict_GetItem", PTR, known(f, Known.TORCH_FORWARD_AD), known(f, Known.TORCH_LEVEL_NAME))
+    f.ret_if(f.differ(f.call("PyLong_AsLongLong", I64, level), -1), NULL)  # the host looks for a tangent
     view = f.alloca(I64, ctypes.sizeof(View) // WORD)
     with f.if_(f.differ(f.call(known(f, Known.TORCH_VIEW), I32, instance, view), 0), likely=False):
         f.call("PyErr_Clear", VOID)

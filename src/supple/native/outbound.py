@@ -103,8 +103,17 @@ def _to_tensor(f: Body, context: Value, given: Value, kind: Value) -> None:
     with f.if_(f.all(is_plain, f.equal(kind, Kind.TORCH), f.differ(known(f, Known.TORCH_WRAP), 0))):
         wrapped = f.variable(NULL)
         f.call(known(f, Known.TORCH_WRAP), I32, f.require(dlpack.manage(f, tensor, owner, 1, 0)), wrapped.address)
+        _make_resizable(f, f.require(wrapped.get()))
         f.ret(wrapped.get())
     f.ret(_export(f, tensor, owner, kind))
+
+
+def _make_resizable(f: Body, torch_tensor: Value) -> None:
+    """Storage that came through DLPack cannot grow. Given an allocator, it moves to torch's memory when it has to."""
+    table = python.table(f)
+    storage = f.pointer(python.torch_implementation(f, torch_tensor), f.word(table, Known.TORCH_STORAGE_WORD))
+    f.set(storage, f.word(table, Known.TORCH_ALLOCATOR_WORD), known(f, Known.TORCH_ALLOCATOR))
+    f.store(constant(I8, 1), f.gep(storage, f.word(table, Known.TORCH_RESIZABLE_OFFSET)))
 
 
 def _must_copy(f: Body, tensor: Value, kind: Value) -> Value:

@@ -48,6 +48,12 @@ class Known(IntEnum):
     TORCH_PLAIN_KEYS = auto()  # those of a CPU tensor whose memory holds its values
     TORCH_COUNTER_WORD = auto()  # where a TensorImpl points to its version counter
     TORCH_VERSION_OFFSET = auto()  # in bytes, of the 32-bit version in the counter
+    TORCH_STORAGE_WORD = auto()  # where a TensorImpl points to its StorageImpl
+    TORCH_RESIZABLE_OFFSET = auto()  # in bytes, of that flag in a StorageImpl
+    TORCH_ALLOCATOR_WORD = auto()  # where a StorageImpl points to the allocator that resizing uses
+    TORCH_ALLOCATOR = auto()  # that of the CPU
+    TORCH_FORWARD_AD = auto()  # the namespace of that module
+    TORCH_LEVEL_NAME = auto()  # of its variable that is -1 while no tensor can have a tangent
     CALLS = auto()
     ARRAY_DTYPES = auto()  # NumPy's dtype for each code, or 0
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from supple import dtypes
-from supple.errors import SuppleTypeError, SuppleValueError
+from supple.errors import SuppleTypeError, SuppleValueError, UnsupportedError
 from supple.native import dlpack
 from supple.native.abi import DeviceType
 from supple.native.python import Kind
@@ -135,6 +135,8 @@ def _of_torch(tensor: Any) -> Layout | None:
             return None
     except (RuntimeError, SuppleValueError):  # a wrapper without storage, or a device without a name here
         return None
+    if torch_bridge.has_tangent(tensor):
+        raise UnsupportedError("its forward-mode tangent would be lost; use torch.compile, or detach the tensor")
     torch_bridge.connect()
     # Only torch can gather elements on a GPU. Its copy is read-only, so that it is not taken for a destination.
     is_copied = not device.is_cpu and (tensor.is_neg() or not tensor.is_contiguous())

@@ -13,7 +13,7 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 
 from supple import dtypes
-from supple.errors import SuppleMemoryError, SuppleTypeError, SuppleValueError
+from supple.errors import SuppleError, SuppleMemoryError, SuppleTypeError, SuppleValueError
 from supple.native import abi, dlpack
 from supple.native.abi import DeviceType
 from supple.native.outbound import MAX_ARRAY_RANK
@@ -167,7 +167,10 @@ class Tensor:
                 raise ExportError(
                     f"exporting this tensor {'to another device' if is_moved else 'as writable'} needs a copy"
                 )
-            copied = self._copy(Device.of(dl_device or self.device))
+            try:
+                copied = self._copy(Device.of(dl_device or self.device))
+            except SuppleError as error:
+                raise ExportError(f"cannot export this tensor to the device {dl_device}: {error}") from None
             return copied._capsule(stream, versioned, dlpack.COPIED)
         return self._capsule(stream, versioned, dlpack.READ_ONLY * read_only)
 

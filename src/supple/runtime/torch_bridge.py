@@ -1,8 +1,9 @@
 """Teaches the native entry about torch, once a call has met a torch tensor. Supple never imports torch for this.
 
-Tensors cross through DLPack's table of C functions. Two things are missing from it: whether a tensor is lazily negated,
-and a way to raise its version. Through Python each costs as much as a whole call, so the entry uses the fields of the
-TensorImpl. Their places are found by experiment, and if any experiment is not conclusive, Python does all the work.
+Tensors cross through DLPack's table of C functions. Three things are missing from it: whether a tensor is lazily
+negated, a way to raise its version, and a way to let a result be resized. Through Python each costs as much as a whole
+call, so the entry uses the fields of the TensorImpl and its StorageImpl. Their places are found by experiment, and if
+any experiment is not conclusive, Python does all the work.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from supple.runtime.threads import share_threads_with_torch
 _PLAIN_KEYS = ("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
 _IMPLEMENTATION_WORDS = 22  # of a TensorImpl that are searched
 _COUNTER_HALF_WORDS = 6
+_STORAGE_WORDS = 10  # of a StorageImpl
 
 
 class _ExchangeTable(ctypes.Structure):
@@ -40,6 +42,11 @@ def is_torch_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def has_tangent(value: object) -> bool:
+    """Whether it is a dual tensor of forward-mode differentiation."""
+    return is_torch_tensor(value) and sys.modules["torch"].autograd.forward_ad.unpack_dual(value).tangent is not None
+
+
 @functools.cache
 def connect() -> None:
     """Opens the quick path, if this torch allows it."""
@@ -50,6 +57,8 @@ def connect() -> None:
         exchange = _ExchangeTable.from_address(capsule_pointer(capsule, b"dlpack_exchange_api"))
         if exchange.major != 1 or not exchange.view:
             return
+        for field, word in _find_resizing(torch).items():
+            machine().teach_word(field, word)
         machine().teach_word(Known.TORCH_WRAP, exchange.wrap)
         machine().teach_word(Known.TORCH_VIEW, exchange.view)
         machine().teach_word(Known.TORCH_KEYS_WORD, _find_dispatch_keys(torch))
@@ -58,6 +67,8 @@ def connect() -> None:
         counter_word, version_offset = _find_version(torch)
         machine().teach_word(Known.TORCH_COUNTER_WORD, counter_word)
         machine().teach_word(Known.TORCH_VERSION_OFFSET, version_offset)
+        machine().teach(Known.TORCH_FORWARD_AD, vars(torch.autograd.forward_ad))
+        machine().teach(Known.TORCH_LEVEL_NAME, sys.intern("_current_level"))
         machine().teach(Known.TORCH_PARAMETER, torch.nn.Parameter)
         machine().teach(Known.TORCH_TENSOR, torch.Tensor)
 
@@ -91,6 +102,24 @@ def _find_version(torch: Any) -> tuple[int, int]:
     increment_version(base)
     (place,) = (at for at, count in enumerate(counter) if count == before[at] + 1 == base._version)
     return word, 4 * place
+
+
+def _find_resizing(torch: Any) -> dict[Known, int]:
+    """The flag is the one byte that lending to NumPy clears. The allocator is the one word that storages of any size
+    share, and that a storage from DLPack lacks."""
+    own, larger = torch.empty(1, dtype=torch.uint8, device="cpu"), torch.empty(99, device="cpu")
+    probes = own, larger, torch.from_dlpack(larger)
+    storages = [(ctypes.c_uint64 * _STORAGE_WORDS).from_address(x.untyped_storage()._cdata) for x in probes]
+    before = bytes(storages[0])
+    own.numpy()
+    (flag,) = (at for at, change in enumerate(zip(before, bytes(storages[0]), strict=True)) if change == (1, 0))
+    (word,) = (at for at, (a, b, null) in enumerate(zip(*storages, strict=True)) if a == b != 0 and not null)
+    return {
+        Known.TORCH_STORAGE_WORD: _implementation(own).index(ctypes.addressof(storages[0])),
+        Known.TORCH_RESIZABLE_OFFSET: flag,
+        Known.TORCH_ALLOCATOR_WORD: word,
+        Known.TORCH_ALLOCATOR: storages[0][word],
+    }
 
 
 def hide_from_dynamo(*functions: Callable[..., Any]) -> None:

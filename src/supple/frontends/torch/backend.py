@@ -17,11 +17,12 @@ from typing import Any, NoReturn
 
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
+from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 from torch.utils.dlpack import from_dlpack
 
 from supple import compiler
-from supple.errors import FallbackWarning, SuppleError, SuppleTypeError, SuppleValueError
+from supple.errors import FallbackWarning, SuppleError, SuppleTypeError, SuppleValueError, UnsupportedError
 from supple.frontends.torch.devices import choose_target, with_copies
 from supple.frontends.torch.dynamo import input_names, weights_of
 from supple.frontends.torch.freeze import Entry, Frozen
@@ -34,6 +35,9 @@ from supple.frontends.torch.unsupported import listing, refusal
 from supple.ir.expr import Function
 from supple.ir.module import Module
 from supple.ir.types import TensorType
+from supple.runtime.torch_bridge import has_tangent
+
+_REMEDY = 'Without options={"fallback": False} these run in PyTorch.'
 
 
 @dataclass(frozen=True)
@@ -69,27 +73,45 @@ def backend(
     except SuppleError as error:
         return _raising(error)
 
-    def compile_graph(graph: GraphModule, _: Sequence[Any], *, inference: bool = False) -> Entry:
+    def compile_graph(graph: GraphModule, *, inference: bool = False) -> Entry:
         weights = weights_of(graph) if inference and parsed.freeze else []
-        boxed: Entry = make_boxed_func(_compile_graph(graph, input_names(module, graph), weights, parsed))
-        return boxed
+        return _compile_graph(graph, input_names(module, graph), weights, parsed)
 
-    def compile_forward(graph: GraphModule, inputs: Sequence[Any], *, inference: bool = False) -> Entry:
+    def compile_forward(graph: GraphModule, _: Sequence[Any], *, inference: bool = False) -> Any:
         guard_overlap(module, graph)
-        return compile_graph(graph, inputs, inference=inference)
+        return make_boxed_func(compile_graph(graph, inference=inference))
+
+    def compile_backward(graph: GraphModule, _: Sequence[Any]) -> Any:
+        return make_boxed_func(_keeping_tangents(compile_graph(graph), graph, parsed))
 
     with eager_interpolation():
-        return aot_autograd(
+        compiled = aot_autograd(
             fw_compiler=compile_forward,
-            bw_compiler=compile_graph,
+            bw_compiler=compile_backward,
             inference_compiler=partial(compile_forward, inference=True),
         )(module, example_inputs)
+    return _keeping_tangents(compiled, module, parsed)
+
+
+def _keeping_tangents(entry: Entry, graph: GraphModule, options: Options) -> Entry:
+    """Leaves to PyTorch a call that forward-mode tangents may enter or leave, which tracing does not see."""
+    makes_duals = any(getattr(node.target, "__name__", None) == "_make_dual" for node in graph.graph.nodes)
+
+    def call(*args: Any) -> Any:
+        if forward_ad._current_level < 0 or not (makes_duals or any(map(has_tangent, args))):
+            return entry(*args)
+        if not options.fallback:
+            raise UnsupportedError(f"Supple does not compute forward-mode tangents. {_REMEDY}")
+        warnings.warn("Supple leaves calls with forward-mode tangents to PyTorch", FallbackWarning, stacklevel=1)
+        return graph(*args)
+
+    return call
 
 
 def _compile_graph(graph: GraphModule, names: Mapping[Node, str], weights: Sequence[Node], options: Options) -> Entry:
     partition, imported, unsupported = import_segments(graph, names)
     if unsupported and not options.fallback:
-        return _raising(refusal(unsupported, 'Without options={"fallback": False} these run in PyTorch.'))
+        return _raising(refusal(unsupported, _REMEDY))
     if unsupported:
         warnings.warn(f"Supple leaves these to PyTorch:{listing(unsupported)}", FallbackWarning, stacklevel=1)
     return partition.assemble(
@@ -109,8 +131,8 @@ def _entry(nodes: Segment, part: Imported, weights: Sequence[int], options: Opti
         entry = with_copies(executable["main"], target, inputs, outputs)
         if any(isinstance(param.type, TensorType) for param in function.params):
             return entry
-        # Results come in the kind of the arguments, and here there is none to go by.
-        return lambda *sizes: [x if isinstance(x, int) else from_dlpack(x) for x in entry(*sizes)]
+        # Results come in the kind of the arguments, and here there is none to go by. A clone can be resized.
+        return lambda *sizes: [x if isinstance(x, int) else from_dlpack(x).clone() for x in entry(*sizes)]
 
     live = cache(lambda: adapted(build(part.function), part.before, part.after))
 

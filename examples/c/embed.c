@@ -25,11 +25,13 @@ int main(int argc, char **argv) {
         mask[token] = 1;
     }
 
+    int64_t strides[2] = {shape[1], 1};
     int64_t *data[3] = {ids, mask, segments};
     DLTensor inputs[3];
     for (int i = 0; i < 3; i++) {
         inputs[i] = (DLTensor){
-            .data = data[i], .device = {kDLCPU, 0}, .ndim = 2, .dtype = {kDLInt, 64, 1}, .shape = shape};
+            .data = data[i], .device = {kDLCPU, 0}, .ndim = 2, .dtype = {kDLInt, 64, 1},
+            .shape = shape, .strides = strides};
     }
 
     model_session *session = model_create();

@@ -60,6 +60,7 @@ def run(library, views, output_count=2):
         tensor = output.contents.view
         data = ctypes.cast(tensor.data, ctypes.POINTER(ctypes.c_float))
         arrays.append(np.ctypeslib.as_array(data, tensor.shape[: tensor.ndim]).copy())
+        assert tensor.strides[: tensor.ndim] == [stride // 4 for stride in arrays[-1].strides]
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(output.contents.deleter)(output)
     return status, message, arrays
 

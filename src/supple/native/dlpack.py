@@ -76,28 +76,36 @@ def manage(f: Body, tensor: Value, owner: Value, versioned: Value, flags: Value)
                     f.set(managed, 0, VERSION[0] | VERSION[1] << 32)
                     f.store(flags, f.gep(managed, Versioned.flags.offset))
                 results.append(f.gep(managed, form.view.offset))
-    sizes = f.field(managed, _OWNER + 1)
-    strides = f.field(sizes, ndim)
-    with f.for_range(0, ndim, carried=[constant(I64, 1)]) as loop:
-        axis = f.sub(f.sub(ndim, 1), loop.index)
+    fill_view(f, branches.results[0], tensor, f.pointer(tensor, Tensor.DATA), f.field(managed, _OWNER + 1))
+    f.ret(managed)
+
+
+def fill_view(f: Body, view: Value, tensor: Value, data: Value, layout: Value) -> None:
+    """Makes `view` describe a tensor like `tensor` at `data`. Its sizes and strides go to `layout`, two words an axis.
+
+    As DLPack asks, the strides are never null, and the data is null if there are no elements.
+    """
+    ndim = f.word(tensor, Tensor.NDIM)
+    strides = f.field(layout, ndim)
+    with f.for_range(0, ndim, carried=[constant(I64, 1), data]) as loop:
+        axis, (stride, start) = f.sub(f.sub(ndim, 1), loop.index), loop.carried
         size = f.word(tensor, f.add(axis, Tensor.SIZES))
-        f.set(sizes, axis, size)
-        f.set(strides, axis, loop.carried[0])
-        loop.next = [f.mul(loop.carried[0], f.intrinsic("smax", size, 1))]
+        f.set(layout, axis, size)
+        f.set(strides, axis, stride)
+        loop.next = [f.mul(stride, f.intrinsic("smax", size, 1)), f.select(f.equal(size, 0), NULL, start)]
     data_types = f.module.table(I32, [constant(I32, DATA_TYPES[dtype]) for dtype in DTYPES])
     fields = {
-        "data": f.pointer(tensor, Tensor.DATA),
+        "data": loop.results[1],
         "device_type": f.cast("trunc", f.word(tensor, Tensor.DEVICE_TYPE), I32),
         "device_id": f.cast("trunc", f.word(tensor, Tensor.DEVICE_ID), I32),
         "ndim": f.cast("trunc", ndim, I32),
         "dtype": f.load(I32, f.gep(data_types, f.word(tensor, Tensor.DTYPE), I32)),
-        "shape": sizes,
+        "shape": layout,
         "strides": strides,
         "byte_offset": constant(I64, 0),
     }
     for name, value in fields.items():
-        f.store(value, f.gep(branches.results[0], getattr(View, name).offset))
-    f.ret(managed)
+        f.store(value, f.gep(view, getattr(View, name).offset))
 
 
 _OWNER = ctypes.sizeof(Versioned) // WORD

@@ -76,7 +76,7 @@ def export_module(module: Module, pipeline: Pass, target: Target, path: Path, na
 
     main = next(index for index, x in enumerate(lowered.program.functions) if x.public and x.name == "main")
     kernels = {symbol: kernel for group in lowered.kernels.values() for symbol, kernel in group.items()}
-    interface = emit_interface(name, cpu.triple.partition("-")[0], main, len(inputs), len(outputs), lowered.constants)
+    interface = emit_interface(name, cpu, main, len(inputs), len(outputs), lowered.constants)
     parts = [interface, emit_program(lowered.program), emit_kernels(kernels, cpu)]
     code = jit.compile_linked(parts, [f"{name}_{suffix}" for suffix in FUNCTIONS], cpu.triple, cpu.name, cpu.features)
     with file_errors("write", path), replacing(path.with_suffix(".h")) as header, replacing(path) as file:

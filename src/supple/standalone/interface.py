@@ -3,6 +3,8 @@
 A session is only a buffer for its last error: weights are static data, and each call has a context of its own. The
 inputs become records without a copy, and the program checks them. Each output is copied into one block from `malloc`,
 behind its `DLManagedTensor`, so that it owes nothing to the session and its deleter is `free`.
+
+The five functions use only the architecture's baseline, and call no other code until the CPU has passed its check.
 """
 
 from __future__ import annotations
@@ -29,32 +31,46 @@ from supple.native.abi import (
     Tensor,
 )
 from supple.native.builder import I8, I32, I64, NULL, PTR, VOID, Module, Type, Value, constant, symbol
-from supple.native.dlpack import DATA_TYPES, Legacy, View
+from supple.native.dlpack import DATA_TYPES, Legacy, View, fill_view
 from supple.native.launch import MAX_THREADS
 from supple.native.routines import Body, Global, routine
 from supple.native.state import Setting, set_error, settings
 from supple.runtime.emit import function_symbol
+from supple.standalone.cpu_check import architecture_of, baseline_attributes, emit_check
 from supple.standalone.elf import PLACEHOLDER
 from supple.standalone.messages import MESSAGE_BYTES, write_message
+from supple.targets.cpu.machine import CPU
 
 FUNCTIONS = ("create", "run", "last_error", "destroy", "set_threads")
 
 _MAX_RANK = 64
 _AFFINITY_WORDS = 64
 _once = Global("supple_once", 1)
+_cpu_problem = Global("supple_cpu_problem", 1)
 
 
 def emit_interface(
-    name: str, architecture: str, function: int, inputs: int, outputs: int, constants: Sequence[object]
+    name: str, cpu: CPU, function: int, inputs: int, outputs: int, constants: Sequence[object]
 ) -> Module:
     """The functions `name_create` and so on, around the program's function number `function`."""
-    module = Module(architecture)
+    module = Module(architecture_of(cpu))
 
     def define(suffix: str, returns: Type, *parameters: Type) -> Body:
-        return Body(module, f"{name}_{suffix}", returns, parameters, "", ())
+        return Body(module, f"{name}_{suffix}", returns, parameters, "", baseline_attributes(cpu))
+
+    start = Body(module, "supple_check_and_start", VOID, (), "internal", baseline_attributes(cpu))
+    problem = emit_check(start, cpu)
+    start.set(_cpu_problem(start), 0, problem)
+    with start.if_(start.equal(problem, 0)):
+        _start(start)
+
+    def start_once(f: Body) -> Value:
+        """Gives why this CPU cannot run the model, or null."""
+        f.call("pthread_once", I32, _once(f), start.address)
+        return f.pointer(_cpu_problem(f), 0)
 
     f = define("create", PTR)
-    _start_once(f)
+    f.ret_if(f.differ(start_once(f), 0), NULL)
     f.ret(f.call("calloc", PTR, 1, MESSAGE_BYTES))
 
     f = define("destroy", VOID, PTR)
@@ -62,13 +78,17 @@ def emit_interface(
 
     f = define("last_error", PTR, PTR)
     (session,) = f.parameters
-    f.ret(f.select(f.equal(session, 0), module.string("the session is null"), session))
+    f.ret_if(f.differ(session, 0), session)
+    problem = start_once(f)
+    f.ret(f.select(f.equal(problem, 0), module.string("the session is null"), problem))
 
     f = define("set_threads", VOID, I32)
-    _start_once(f)
-    _use_threads(f, f.cast("sext", f.parameters[0], I64))
+    with f.if_(f.equal(start_once(f), 0)):
+        _use_threads(f, f.cast("sext", f.parameters[0], I64))
 
     f = define("run", I32, PTR, PTR, I32, PTR, I32)
+    with f.if_(f.equal(f.parameters[0], 0)):
+        f.ret(f.cast("trunc", f.select(f.equal(start_once(f), 0), ErrorKind.VALUE, ErrorKind.UNSUPPORTED), I32))
     code = module.declare(function_symbol(function), PTR, [PTR, PTR])
     _emit_run(f, code, inputs, outputs, _constant_table(module, constants))
     return module
@@ -92,10 +112,6 @@ def _constant_table(module: Module, constants: Sequence[object]) -> Value:
     definition = f'[{offset} x i8] zeroinitializer, section "{PLACEHOLDER}", align {ALIGNMENT}'
     module.define("supple_weights", f"{weights.text} = internal externally_initialized global {definition}")
     return module.table(PTR, records)
-
-
-def _start_once(f: Body) -> None:
-    f.call("pthread_once", I32, _once(f), _start.address(f.module))
 
 
 @routine(VOID)
@@ -133,7 +149,6 @@ def _refuse_callback(f: Body, call: Value, *_: Value) -> None:
 
 def _emit_run(f: Body, code: Value, input_count: int, output_count: int, constants: Value) -> None:
     session, inputs, given_inputs, outputs, given_outputs = f.parameters
-    f.ret_if(f.equal(session, 0), ErrorKind.VALUE)
     f.store(constant(I8, 0), session)
     call, done = context.open_context(f, constants, _refuse_callback, _stay_attached), f.new_block("done")
 
@@ -236,25 +251,15 @@ def _copy_output(f: Body, call: Value, tensor: Value) -> None:
     ndim, code = f.word(tensor, Tensor.NDIM), f.word(tensor, Tensor.DTYPE)
     with f.for_range(0, ndim, carried=[_itemsize(f, code)]) as loop:
         loop.next = [f.mul(loop.carried[0], f.word(tensor, f.add(loop.index, Tensor.SIZES)))]
-    (nbytes,), shape_bytes = loop.results, f.mul(ndim, WORD)
-    managed = f.call("malloc", PTR, f.add(f.add(nbytes, shape_bytes), ctypes.sizeof(Legacy) + ALIGNMENT))
+    (nbytes,), layout_bytes = loop.results, f.mul(ndim, 2 * WORD)
+    managed = f.call("malloc", PTR, f.add(f.add(nbytes, layout_bytes), ctypes.sizeof(Legacy) + ALIGNMENT))
     with f.if_(f.equal(managed, 0)):
         set_error(f, call, ErrorKind.MEMORY, "cannot allocate {bytes}", nbytes)
         f.ret(NULL)
-    shape = f.gep(managed, ctypes.sizeof(Legacy))
-    data = f.align(f.gep(shape, shape_bytes), ALIGNMENT)
-    f.call("memset", PTR, managed, constant(I32, 0), ctypes.sizeof(Legacy))
-    f.call("memcpy", PTR, shape, f.field(tensor, Tensor.SIZES), shape_bytes)
+    layout = f.gep(managed, ctypes.sizeof(Legacy))
+    data = f.align(f.gep(layout, layout_bytes), ALIGNMENT)
     f.call("memcpy", PTR, data, f.pointer(tensor, Tensor.DATA), nbytes)
-    data_types = f.module.table(I32, [constant(I32, DATA_TYPES[dtype]) for dtype in DTYPES])
-    fields = {
-        View.data.offset: data,
-        View.device_type.offset: constant(I32, DeviceType.CPU),
-        View.ndim.offset: f.cast("trunc", ndim, I32),
-        View.dtype.offset: f.load(I32, f.gep(data_types, code, I32)),
-        View.shape.offset: shape,
-        Legacy.deleter.offset: f.module.declare("free", VOID, [PTR]),
-    }
-    for offset, value in fields.items():
-        f.store(value, f.gep(managed, offset))
+    fill_view(f, f.gep(managed, Legacy.view.offset), tensor, data, layout)
+    f.store(NULL, f.gep(managed, Legacy.owner.offset))
+    f.store(f.module.declare("free", VOID, [PTR]), f.gep(managed, Legacy.deleter.offset))
     f.ret(managed)

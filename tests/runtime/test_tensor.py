@@ -10,7 +10,9 @@ import torch
 
 from supple import dtypes
 from supple.errors import SuppleError
+from supple.native import dlpack
 from supple.runtime.layouts import from_dlpack
+from supple.runtime.machine import capsule_pointer
 from supple.runtime.tensor import Device, empty
 from tests.runtime import producers
 
@@ -110,3 +112,15 @@ def test_export_to_a_device_that_is_not_there_is_a_buffer_error(device):
     with pytest.raises(BufferError) as caught:
         empty(4).__dlpack__(dl_device=device)
     assert isinstance(caught.value, SuppleError)
+
+
+def test_a_tensor_without_elements_has_strides_and_no_data():
+    tensor = empty((2, 0, 3))
+    capsule = tensor.__dlpack__()
+    view = dlpack.Legacy.from_address(capsule_pointer(capsule, b"dltensor")).view
+    assert (view.data, view.shape[:3], view.strides[:3]) == (0, [2, 0, 3], [3, 3, 1])
+    owner = weakref.ref(tensor._owner)
+    for consume in (np.from_dlpack, torch.from_dlpack, from_dlpack):
+        assert consume(tensor).shape == (2, 0, 3)
+    del capsule, tensor
+    assert owner() is None

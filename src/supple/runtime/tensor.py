@@ -18,6 +18,7 @@ from supple.native import abi, dlpack
 from supple.native.abi import DeviceType
 from supple.native.outbound import MAX_ARRAY_RANK
 from supple.runtime import devices
+from supple.runtime.devices.memory import Allocation
 from supple.runtime.machine import machine
 
 Array = np.ndarray[Any, Any]
@@ -182,6 +183,8 @@ class Tensor:
                     backend.hand_over(stream)
             except BufferError as error:
                 raise ExportError(f"cannot export a tensor on {self.device}: {error}") from None
+            if isinstance(allocation := root_owner(self), Allocation):
+                allocation.is_exported = True
         return machine().make_capsule(self._header, self._owner, versioned, flags)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -31,6 +31,7 @@ class Driver:
         self.memory, self.objects = {}, {}
         self.contexts, self.capacity, self.capturing = [], 1 << 30, set()
         self.failures = {}
+        self.destroyed_streams, self.is_busy = set(), False
         self.parameter_counts = {}
         self.on_launch = lambda launch: None
         self._handles = itertools.count(0x1000, 0x10)
@@ -94,7 +95,16 @@ class Driver:
         return self._new(bindings.CUevent)
 
     def _cuEventRecord(self, event, stream):
+        assert stream not in self.destroyed_streams
         self._live(bindings.CUevent, event)
+
+    def _cuCtxRecordEvent(self, context, event):
+        self._live(bindings.CUcontext, context), self._live(bindings.CUevent, event)
+        return RESULT.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED if self.capturing else None
+
+    def _cuEventQuery(self, event):
+        self._live(bindings.CUevent, event)
+        return RESULT.CUDA_ERROR_NOT_READY if self.is_busy else None
 
     def _cuStreamWaitEvent(self, stream, event, flags):
         self._live(bindings.CUevent, event)

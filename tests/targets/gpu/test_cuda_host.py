@@ -15,7 +15,7 @@ from cuda.bindings import driver as bindings
 import supple
 from supple.frontends.torch.devices import choose_target
 from supple.runtime import devices
-from supple.runtime.devices import cublas, cuda
+from supple.runtime.devices import cublas, cuda, memory
 from supple.runtime.devices.code import Code
 from supple.script import I, R
 from supple.targets.gpu import library
@@ -143,9 +143,9 @@ def test_work_follows_the_callers_stream_in_order(driver, monkeypatch):
     use_stream(monkeypatch, 0x70)
     driver.calls.clear()
     negate(x), negate(x)
-    record, wait, *launches = driver.named("cuEventRecord", "cuStreamWaitEvent", "cuLaunchKernel")
+    record, wait, *_ = driver.named("cuEventRecord", "cuStreamWaitEvent", "cuLaunchKernel")
     assert record[2] == 1 and wait[1:3] == (0x70, record[1])
-    assert [launch[9] for launch in launches] == [0x70, 0x70]
+    assert [launch[9] for launch in driver.named("cuLaunchKernel")] == [0x70, 0x70]
     driver.capturing.add(0x70)
     with pytest.raises(supple.SuppleError, match="cannot be captured"):
         negate(x)
@@ -165,7 +165,7 @@ def test_dlpack_export_also_waits_for_the_stream_on_which_an_imported_tensor_was
     capsule = on_cuda(X).__dlpack__(stream=-1)
     use_stream(monkeypatch, 0x70)
     supple.from_dlpack(capsule).__dlpack__(stream=0x90)
-    record, wait = driver.named("cuEventRecord", "cuStreamWaitEvent")[-2:]
+    record, wait, _ = driver.named("cuEventRecord", "cuStreamWaitEvent")[-3:]
     assert (record[2], wait[1]) == (0x70, 0x90)
 
 
@@ -183,6 +183,45 @@ def test_dlpack_import_names_the_stream_and_does_not_copy(driver, monkeypatch):
     use_stream(monkeypatch, 0x70)
     negate(Producer())
     assert asked == [1, 0x70] and driver.launches[-1].arguments[0] == x._data
+
+
+def test_a_stream_may_be_destroyed_after_its_call(driver, monkeypatch):
+    negate, x = build(driver)["negate"], on_cuda(X[0])
+    use_stream(monkeypatch, 0x70)
+    negate(x)
+    driver.destroyed_streams.add(0x70)
+    use_stream(monkeypatch, 0x90)
+    negate(x)
+    launch, record, wait = driver.named("cuLaunchKernel", "cuEventRecord", "cuStreamWaitEvent")[-5:-2]
+    assert (launch[9], record[2], wait[1:3]) == (0x70, 0x70, (0x90, record[1]))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_exported_result_is_not_reused_while_any_stream_may_still_read_it(driver, mode):
+    negate, x, driver.is_busy = build(driver, exec_mode=mode)["negate"], on_cuda(X[0]), True
+    address = negate(x)._data
+    result = negate(x)
+    assert result._data == address, "memory that no one else has had needs no fence"
+    result.__dlpack__(stream=-1)
+    del result
+    kept = negate(x)
+    assert kept._data != address and not driver.named("cuStreamWaitEvent")
+    driver.is_busy = False
+    assert negate(x)._data == address and len(driver.named("cuCtxRecordEvent")) == 1
+
+
+@pytest.mark.parametrize("limit", ["fenced bytes", "capacity"])
+def test_exported_memory_is_waited_for_when_memory_is_short(driver, monkeypatch, limit):
+    driver.is_busy = True
+    if limit == "capacity":
+        driver.capacity = 3 << 20
+    else:
+        monkeypatch.setattr(memory, "MAX_FENCED_BYTES", 1 << 20)
+    for _ in range(2):
+        supple.empty(2 << 20, "uint8", "cuda").__dlpack__(stream=-1)
+    record, wait, *freed = driver.named("cuCtxRecordEvent", "cuStreamWaitEvent", "cuStreamSynchronize", "cuMemFree")
+    assert (wait[0], wait[2]) == ("cuStreamWaitEvent", record[2]) and len(driver.memory) == 1
+    assert [call[0] for call in freed] == ["cuStreamSynchronize", "cuMemFree"] * (limit == "capacity")
 
 
 def test_a_failed_check_is_reported_once(driver):
@@ -302,7 +341,7 @@ def test_cuda_bindings_take_the_arguments_of_every_call(driver):
     with pytest.raises(MemoryError):
         supple.empty(2 * driver.capacity, "uint8", "cuda")
     last = {name: arguments for name, *arguments in driver.calls}
-    assert set(last) == set(re.findall(r'"(cu[A-Z]\w+)"', inspect.getsource(cuda)))
+    assert set(last) == set(re.findall(r'[".](cu[A-Z]\w+)["(]', inspect.getsource(cuda)))
     for name, arguments in last.items():
         with pytest.raises(RuntimeError, match=r"driver|libcuda|not found"):
             getattr(bindings, name)(*arguments)

@@ -2,7 +2,8 @@
 
 Device memory is named by integer addresses, so that programs compute views and arena offsets as they do on the CPU.
 All work on one device happens in the order in which it was submitted. That is what lets memory be handed out again as
-soon as its owner lets go of it, while kernels that use it are still running.
+soon as its owner lets go of it, while kernels that use it are still running. Memory that another library has had is
+the exception, and waits behind a `Fence`.
 """
 
 from __future__ import annotations
@@ -41,6 +42,18 @@ Work = Launch | LibraryCall
 Runner = Callable[[Sequence[Work]], None]
 
 
+class Fence(ABC):
+    """Marks all the work that a device had been given when this was made, by any library and on any stream."""
+
+    @abstractmethod
+    def has_passed(self) -> bool:
+        """Whether that work is done. It does not wait."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Makes Supple's later work come after that work."""
+
+
 class Backend(ABC):
     """One device. Whoever calls a method holds `lock`."""
 
@@ -51,6 +64,10 @@ class Backend(ABC):
     def has_library(self) -> bool:
         """Whether its runners take a `LibraryCall`."""
         return False
+
+    def fence(self) -> Fence:
+        """Only for a device whose `hand_over` can succeed."""
+        raise NotImplementedError
 
     @abstractmethod
     def allocate(self, size: int) -> int | None:

@@ -2,6 +2,7 @@
 
 Supple works in each device's primary context, which PyTorch shares, and on the caller's current stream: PyTorch's if it
 has started CUDA, else the legacy default stream. When that stream changes, the new one first waits for the old one.
+Any stream but the legacy one may be destroyed by then, so the event to wait for is recorded right after its work.
 
 A batch that comes a second time becomes a CUDA graph. Before each replay, the nodes whose arguments have changed are
 updated, so a graph serves any inputs and sizes, and writes each call's results into that call's own memory.
@@ -18,7 +19,7 @@ from typing import Any
 
 from supple.errors import SuppleMemoryError, UnsupportedError
 from supple.runtime.devices import LEGACY_STREAM, cublas, current_cuda_stream
-from supple.runtime.devices.base import Backend, DeviceError, Launch, LibraryCall, Runner, Work
+from supple.runtime.devices.base import Backend, DeviceError, Fence, Launch, LibraryCall, Runner, Work
 from supple.runtime.devices.code import Code, Function
 from supple.runtime.devices.nvrtc import INSTALL_CUDA, compile_cuda
 
@@ -67,11 +68,12 @@ class CUDA(Backend):
         self._stream: int | None = None
         self._cublas: cublas.Handle | None = None
         self._garbage: list[tuple[str, Any]] = []
-        with self._current():
-            self._event = call("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self._spare_events: list[Any] = []
+        with self.current():
+            self._event = _new_event()
 
     @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
+    def current(self) -> Iterator[None]:
         """Leaves the thread's own context as it was, since that is PyTorch's current device."""
         call("cuCtxPushCurrent", self._context)
         try:
@@ -83,18 +85,23 @@ class CUDA(Backend):
     def submitting(self, stream: int | None = None) -> Iterator[int]:
         """Gives the stream for new work, on which that comes after all of Supple's earlier work."""
         stream = stream or current_cuda_stream(self._device_id)
-        with self._current():
+        with self.current():
             if call("cuStreamIsCapturing", stream) != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE:
                 raise UnsupportedError("a call cannot be captured in a CUDA graph: Supple makes graphs of its own")
             if self._stream not in (None, stream):
-                call("cuEventRecord", self._event, self._stream)
+                if self._stream == LEGACY_STREAM:
+                    call("cuEventRecord", self._event, LEGACY_STREAM)
                 call("cuStreamWaitEvent", stream, self._event, 0)
             self._stream = stream
             if self._garbage:
                 call("cuStreamSynchronize", stream)
                 while self._garbage:
                     call(*self._garbage.pop(0))
-            yield stream
+            try:
+                yield stream
+            finally:
+                if stream != LEGACY_STREAM:
+                    call("cuEventRecord", self._event, stream)
 
     def destroy_with(self, owner: object, destroy: str, handle: Any) -> None:
         """An owner may die on any thread, while its kernels run. So the driver is told at the next submission."""
@@ -109,11 +116,19 @@ class CUDA(Backend):
                 with self.submitting(waiting):
                     pass
 
+    def fence(self) -> Fence:
+        with self.submitting():  # refuses a caller who is capturing, whose capture the recording would spoil
+            event = self._spare_events.pop() if self._spare_events else _new_event()
+            fence = _Fence(self, event)
+            weakref.finalize(fence, self._spare_events.append, event)
+            call("cuCtxRecordEvent", self._context, event)
+        return fence
+
     def has_library(self) -> bool:
         return cublas.library() is not None
 
     def allocate(self, size: int) -> int | None:
-        with self._current(), contextlib.suppress(SuppleMemoryError):
+        with self.current(), contextlib.suppress(SuppleMemoryError):
             return int(call("cuMemAlloc", size))
         return None
 
@@ -140,11 +155,11 @@ class CUDA(Backend):
     def load(self, code: Code, misaligned: bool) -> Callable[[Function], Any]:
         fits = code.architecture == self.architecture and not misaligned
         cubin = code.binary if fits else compile_cuda(code.source, self.architecture, misaligned).cubin
-        with self._current():
+        with self.current():
             module = call("cuModuleLoadData", cubin)
 
         def handle(function: Function) -> Any:
-            with self._current():
+            with self.current():
                 return call("cuModuleGetFunction", module, function.name.encode())
 
         self.destroy_with(handle, "cuModuleUnload", module)
@@ -166,6 +181,26 @@ class CUDA(Backend):
                 stretches[-1].submit(launches, stream)
 
         return run
+
+
+def _new_event() -> Any:
+    return call("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+
+class _Fence(Fence):
+    """An event that has captured all the work of the context."""
+
+    def __init__(self, device: CUDA, event: Any) -> None:
+        self._device, self._event = device, event
+
+    def has_passed(self) -> bool:
+        with self._device.current():
+            status, *_ = driver.cuEventQuery(self._event)
+        return bool(status == driver.CUresult.CUDA_SUCCESS)  # an error shows in the next call
+
+    def wait(self) -> None:
+        with self._device.submitting() as stream:
+            call("cuStreamWaitEvent", stream, self._event, 0)
 
 
 class _Stretch:

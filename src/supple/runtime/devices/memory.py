@@ -3,6 +3,10 @@
 Sizes are rounded up to classes an eighth apart. The lowest idle address goes first, so equal calls get equal addresses
 and a CUDA graph needs no update. Memory comes back whenever its owner dies, which may be on any thread and in the
 middle of anything, so it only joins a queue then.
+
+A library that was given memory through DLPack may still have work queued on it when it lets go, on streams that Supple
+does not know. Such memory is held back behind a fence. Waiting for a fence would tie Supple's stream to all others, so
+that is done only when too much is held back, or the device is full.
 """
 
 from __future__ import annotations
@@ -11,25 +15,30 @@ import heapq
 from collections import deque
 
 from supple.errors import SuppleMemoryError
-from supple.runtime.devices.base import Backend
+from supple.runtime.devices.base import Backend, Fence
 
 MAX_IDLE_BYTES = 1 << 30
+MAX_FENCED_BYTES = 256 << 20
 _SMALLEST = 512
 _LARGEST = 1 << 48
+
+Block = tuple[int, int]
+"""A size and an address."""
 
 
 class Allocation:
     """Owns device memory until it is released or dies."""
 
-    __slots__ = ("_returned", "_size", "address")
+    __slots__ = ("_returned", "_size", "address", "is_exported")
 
-    def __init__(self, address: int, size: int, returned: deque[tuple[int, int]]) -> None:
+    def __init__(self, address: int, size: int, returned: deque[tuple[Block, bool]]) -> None:
         self.address, self._size, self._returned = address, size, returned
+        self.is_exported = False
 
     def release(self) -> None:
         size, self._size = self._size, 0
         if size:
-            self._returned.append((size, self.address))
+            self._returned.append(((size, self.address), self.is_exported))
 
     __del__ = release
 
@@ -37,7 +46,10 @@ class Allocation:
 class Pool:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._returned: deque[tuple[int, int]] = deque()
+        self._returned: deque[tuple[Block, bool]] = deque()
+        self._unfenced: list[Block] = []
+        self._fenced: deque[tuple[Fence, list[Block]]] = deque()
+        self._fenced_bytes = 0
         self._idle: dict[int, list[int]] = {}
 
     def allocate(self, size: int) -> Allocation:
@@ -56,14 +68,36 @@ class Pool:
             self._trim()
         address = self._backend.allocate(size)
         if address is None:
+            self._pass_fences(most_bytes=0)
             self._trim()
             address = self._backend.allocate(size)
         return address
 
     def _collect(self) -> None:
         while self._returned:
-            size, address = self._returned.popleft()
-            heapq.heappush(self._idle.setdefault(size, []), address)
+            block, is_exported = self._returned.popleft()
+            (self._unfenced.append if is_exported else self._make_idle)(block)
+        if self._unfenced:
+            self._fenced.append((self._backend.fence(), self._unfenced))
+            self._fenced_bytes += sum(size for size, _ in self._unfenced)
+            self._unfenced = []
+        self._pass_fences(MAX_FENCED_BYTES)
+
+    def _pass_fences(self, most_bytes: int) -> None:
+        """Takes the memory behind each fence that has passed, and waits for others until little enough is left."""
+        while self._fenced:
+            fence, blocks = self._fenced[0]
+            if not fence.has_passed():
+                if self._fenced_bytes <= most_bytes:
+                    return
+                fence.wait()
+            self._fenced.popleft()
+            for block in blocks:
+                self._fenced_bytes -= block[0]
+                self._make_idle(block)
+
+    def _make_idle(self, block: Block) -> None:
+        heapq.heappush(self._idle.setdefault(block[0], []), block[1])
 
     def _trim(self) -> None:
         idle, self._idle = self._idle, {}

@@ -34,7 +34,7 @@ def open_backend(device_id: int) -> Backend:
     if not found:
         raise DeviceError(
             "there is no OpenCL device: install the OpenCL driver of your GPU, "
-            "or one that runs on the CPU with: pip install pocl-binary-distribution"
+            "or PoCL, which runs on the CPU (conda-forge's pocl-cpu, or Debian's pocl-opencl-icd)"
         )
     if device_id >= len(found):
         listed = ", ".join(f"opencl:{number} ({device.name})" for number, device in enumerate(found))

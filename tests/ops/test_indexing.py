@@ -24,6 +24,7 @@ def scatters(x, indices, updates):
 
 ROWS = [
     row("take", lambda x, i: ops.take(x, i, 2), lambda x, i: x[:, :, i], X, integers(-5, 5, "n", 2, dtype="int32")),
+    row("check_range", lambda i: ops.check_range(i, -4, 3), lambda i: i, POSITIONS),
     row("take-flat", ops.take, torch.take, X, integers(-20, 20, "n")),
     row("take-number", lambda x: (ops.take(x, -1, 1), ops.take(x, 2, 0)), lambda x: (x[:, -1], x[2]), X),
     row(

@@ -10,10 +10,10 @@ from supple.arith import Dim
 from supple.errors import SuppleIndexError, SuppleValueError
 from supple.ir.types import show_shape
 from supple.kernel.expr import Expr, Operand, Storage
-from supple.kernel.scalar import apply, as_expr, cast, checked_index, select
+from supple.kernel.scalar import apply, as_expr, cast, checked, checked_index, select
 from supple.kernel.tensor import Requirement, Tensor, compute, require
 from supple.ops import validate
-from supple.ops.broadcasting import broadcast_index, broadcast_shapes, operand_dtype
+from supple.ops.broadcasting import broadcast_index, broadcast_shapes, elementwise, operand_dtype
 from supple.ops.define import Scalar, operator
 from supple.ops.reshaping import index_map, reshaped
 from supple.ops.slicing import wrapped
@@ -74,6 +74,18 @@ def embedding(weight: Tensor, indices: Tensor) -> Tensor:
     """The rows of `weight` at `indices`, none of which may be negative."""
     validate.rank(weight, "weight", 1, or_more=True)
     return _taken(weight, indices, 0, lambda at: checked_index(at, weight.shape[0], "embedding"), [])
+
+
+@operator()
+def check_range(x: Tensor, lowest: Tensor | Scalar, highest: Tensor | Scalar, subject: str = "the value") -> Tensor:
+    """`x`, where reading an element outside the bounds is an IndexError about `subject`."""
+
+    def element(value: Expr, low: Expr, high: Expr) -> Expr:
+        details = cast(value, "int64"), cast(select(value < low, low, high), "int64")
+        inside = (value >= low) & (value <= high)
+        return checked(value, inside, "IndexError", f"{subject} {{}} is out of range: the limit is {{}}", *details)
+
+    return elementwise(element, x, lowest, highest, kind=INTEGER)
 
 
 def require_inside(indices: Tensor, data: Tensor, name: str, axis: int | None = None) -> list[Requirement]:

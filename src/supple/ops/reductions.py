@@ -118,8 +118,9 @@ def mean(x: Tensor, axis: Axes | None = None, keepdims: bool = False) -> Tensor:
 
 
 def _variance(x: Tensor, axis: Axes | None, keepdims: bool, correction: float) -> Tensor:
-    FLOAT.check(x.dtype)
-    return moments(x, validate.axes(axis, x.ndim), keepdims, validate.number(correction, "correction"))[2]
+    """In float64, as PyTorch has it, unless float32 holds the square of any value."""
+    precise = x if FLOAT.check(x.dtype) == "float16" else converted(x, "float64")
+    return moments(precise, validate.axes(axis, x.ndim), keepdims, validate.number(correction, "correction"))[2]
 
 
 @operator()

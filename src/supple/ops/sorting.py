@@ -1,4 +1,4 @@
-"""Sorting and selection. All are stable in both directions. NaN counts as the largest value, and -0.0 equals 0.0."""
+"""Sorting and selection. Sorts are stable in both directions. NaN counts as the largest value, and -0.0 equals 0.0."""
 
 from __future__ import annotations
 
@@ -108,3 +108,84 @@ def topk(
     wanted = ("values", "indices") if ret_type == "both" else (ret_type,)
     results = _ordered(data, axis, None if isinstance(count, int) and count < 0 else count, largest, wanted, dtype)
     return results if ret_type == "both" else results[0]
+
+
+@operator()
+def argpartition(data: Tensor, kth: Dim, axis: int = -1) -> Tensor:
+    """Indices that bring to `kth` an element that sorting could, with none larger before it and none smaller after.
+
+    This is Hoare's selection, with the median of three as the pivot, which settles ties as PyTorch's `kthvalue` does.
+    """
+    along, rank = validate.axis(axis, data.ndim), validate.dim(kth, "kth")
+    lines = Lines.along(data.shape, along)
+    message = f"kth = {rank} is out of range for axis {along} of {show_shape(data.shape)}"
+    checks = require(0, "<=", rank, message) + require(rank + 1, "<=", lines.length, message)
+    ordering = Ordering(lines, lines.length, False, ("indices",))
+
+    def write(loops: Loops, inputs: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+        with loops.loop("line", lines.count) as line:
+            with loops.loop("at", lines.length) as at:
+                ordering.place(loops, inputs[0], results, line, at, at)
+            _Selection(loops, ordering, inputs[0], results[0], line).select(rank)
+
+    return procedure([data], [(data.shape, "int64")], write, checks)[0]
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """Rearranges one line of `order`, which holds positions in that line of `source`."""
+
+    loops: Loops
+    ordering: Ordering
+    source: Buffer
+    order: Buffer
+    line: Dim
+
+    def select(self, rank: Dim) -> None:
+        loops = self.loops
+        first, last = self._variable("first", 0), self._variable("last", self.ordering.lines.length - 1)
+        with loops.while_(first[()] + 1 < last[()]):
+            pivot, above = self._partition(loops.let("low", first[()]), loops.let("high", last[()]))
+            loops.store(first, (), select(pivot <= rank, above, first[()]))
+            loops.store(last, (), select(pivot >= rank, pivot - 1, last[()]))
+        with loops.when(first[()] < last[()]):
+            self._sort_pair(first[()], last[()])
+
+    def _partition(self, low: Expr, high: Expr) -> tuple[Expr, Expr]:
+        """Gives the place of the pivot, and the first after it that is still unsorted."""
+        loops = self.loops
+        # The median goes to `low`, and the other two stop the scans at the ends.
+        self._swap((low + high) >> 1, low + 1)
+        for pair in ((low + 1, high), (low, high), (low + 1, low)):
+            self._sort_pair(*pair)
+        pivot = loops.let("pivot", self._key(low))
+        up, down = self._variable("up", low + 1), self._variable("down", high)
+        scanning = self._variable("scanning", True)
+        with loops.while_(scanning[()]):
+            for cursor, step in ((up, 1), (down, -1)):
+                loops.store(cursor, (), cursor[()] + step)
+                with loops.while_(self._key(up[()]) < pivot if cursor is up else self._key(down[()]) > pivot):
+                    loops.store(cursor, (), cursor[()] + step)
+            loops.store(scanning, (), up[()] <= down[()])
+            self._swap(select(scanning[()], up[()], low), down[()])
+        return down[()], up[()]
+
+    def _variable(self, name: str, start: Operand) -> Buffer:
+        variable = self.loops.allocate(name, (), as_expr(start).dtype)
+        self.loops.store(variable, (), start)
+        return variable
+
+    def _position(self, at: Expr) -> Expr:
+        return self.ordering.element(self.order, self.line, at)
+
+    def _key(self, at: Expr) -> Expr:
+        return self.ordering.key(self.ordering.element(self.source, self.line, self._position(at)))
+
+    def _swap(self, a: Expr, b: Expr) -> None:
+        held = [self.loops.let("held", self._position(at)) for at in (a, b)]
+        for at, position in zip((b, a), held, strict=True):
+            self.ordering.place(self.loops, self.source, [self.order], self.line, at, position)
+
+    def _sort_pair(self, a: Expr, b: Expr) -> None:
+        with self.loops.when(self._key(a) > self._key(b)):
+            self._swap(a, b)

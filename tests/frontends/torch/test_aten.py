@@ -40,6 +40,14 @@ FORWARD = [
         SCALAR,
     ),
     row("a-0-d-factor-is-not-rounded", torch.mul, given([1e-3, 0.25], "float16"), given(1e5)),
+    row(
+        "multilabel-margins",
+        lambda x, t: [
+            F.multilabel_margin_loss(*pair, reduction=r) for pair in ((x, t), (x[0], t[0])) for r in ("none", "mean")
+        ],
+        X,
+        given([[3, 0, -1, 1, 2], [-1, 0, 0, 0, 0], [4, 3, 3, 1, 0]], "int64"),
+    ),
     row("alpha", lambda x, i: (x.add(i, alpha=2), i.sub(3, alpha=4), torch.rsub(x, i, alpha=0.5)), X, INTEGERS),
     row(
         "bools",
@@ -323,16 +331,55 @@ def test_operators_with_fast_forms_stay_whole():
     assert [name for name in operators_of(module) if name != "take"] == whole
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x, i: x.index_select(0, i),
-        lambda x, i: x.gather(0, i),
-        lambda x, i: x.scatter(0, i, 1.0),
-        lambda x, i: F.one_hot(i, 3),
-    ],
-)
-def test_a_negative_index_is_an_error_where_pytorch_makes_it_one(function):
-    executable = supple.compile(function, (torch.ones(3), torch.tensor([0])))
-    with pytest.raises(IndexError, match="index -1 is out of range for size 3"):
-        executable(torch.ones(3), torch.tensor([-1]))
+BAD_INDICES = {
+    "index_select": (lambda x, i: x.index_select(0, i), [0, -1]),
+    "gather": (lambda x, i: x.gather(0, i[:, None]), [0, -1]),
+    "scatter": (lambda x, i: x.scatter(0, i[:, None], 1.0), [0, -1]),
+    "one_hot": (lambda x, i: F.one_hot(i, 4), [0, -1]),
+    "nll_loss": (lambda x, i: F.nll_loss(x.T, i), [0, -1]),
+    "index_add": (lambda x, i: x.T.clone().index_add_(-1, i.int(), x[:2].T, alpha=2), [0, -1]),
+    "index_copy": (lambda x, i: x.index_copy(0, i, x[2:]), [0, -1]),
+    "max_unpool": (lambda x, i: F.max_unpool1d(x[None], i.expand(1, 4, 2), 2), [0, -1]),
+    "repeats": (lambda x, i: x[:2].repeat_interleave(i, 0, output_size=2), [3, -1]),
+    "repeats-total": (lambda x, i: x[:2].repeat_interleave(i, 0, output_size=2), [0, 1]),
+    "first-offset": (lambda x, i: F.embedding_bag(torch.arange(3), x, i), [1, 2]),
+    "last-offset": (lambda x, i: F.embedding_bag(torch.arange(3), x, i), [0, 4]),
+}
+
+
+@pytest.mark.parametrize(("function", "bad"), BAD_INDICES.values(), ids=BAD_INDICES)
+def test_an_index_is_an_error_where_pytorch_makes_it_one(function, bad):
+    x, good = torch.randn(4, 2), torch.tensor([0, 2])
+    with pytest.raises((IndexError, RuntimeError)):
+        function(x, torch.tensor(bad))
+    for candidate in (supple.compile(function, (x, good)), compiled(function)):
+        assert_matches(candidate(x, good), function(x, good))
+        with pytest.raises(supple.SuppleError, match=r"out of range|non-negative"):
+            candidate(x, torch.tensor(bad))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_deviations_keep_their_range(dtype):
+    def function(x):
+        return x.std(1), x.var(0), *torch.std_mean(x, 1), x.std(0, correction=0)
+
+    noise = torch.randn(8, 512)
+    executable, tolerance = supple.compile(function, (noise.to(dtype),)), 2 * torch.finfo(dtype).eps
+    for x in (noise * 5e18, noise * 1e20, noise * 1e-25, noise * 1e36 + 3e38, noise / 10 + 1e5):
+        torch.testing.assert_close(executable(x.to(dtype)), function(x.to(dtype)), rtol=tolerance, atol=0)
+
+
+def test_norms_keep_their_range():
+    def function(x, half):
+        return x.norm(-2, 1) / 1e19, torch._weight_norm(half, torch.full_like(half[:, :1], 100), 0)
+
+    check_export(function, (torch.rand(2, 8) * 1e19 + 2e19, (torch.randn(2, 512) * 1e4).half()))
+
+
+def test_kthvalue_settles_ties_as_eager_does():
+    def function(x):
+        return [tuple(x.kthvalue(k, axis)) for k, axis in ((1, 0), (x.shape[0], 0), (7, 1))]
+
+    samples = torch.tensor([-0.0, 0, 1, 2, math.nan])
+    calls = [(samples[torch.randint(5, (rows, 19))],) for rows in (40, 1, 2, 3, 4)]
+    check_export(function, *calls, dynamic_shapes=({0: torch.export.Dim.AUTO},))

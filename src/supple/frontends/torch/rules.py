@@ -124,6 +124,24 @@ def trilinear(
     return torch.einsum(f"{letters(a_lacks)},{letters(b_lacks)},{letters(c_lacks)}->{letters(summed)}", a, b, c)
 
 
+@decomposes(aten.multilabel_margin_loss_forward.default)
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """PyTorch's decomposition also counts the places after the -1 that ends a list of labels."""
+    scores, labels = widened(torch.atleast_1d(x)), torch.atleast_1d(target)
+    listed, classes = (labels == -1).cumsum(-1) == 0, scores.shape[-1]
+    is_label = ((labels[..., None] == torch.arange(classes)) & listed[..., None]).any(-2)
+    margins = 1 - scores.gather(-1, labels.masked_fill(labels == -1, 0))[..., None] + scores[..., None, :]
+    counts = listed[..., None] & ~is_label[..., None, :] & (margins > 0)
+    losses = torch.where(counts, margins, 0).sum((-2, -1)) / classes
+    loss = (losses, losses.mean(), losses.sum())[reduction]
+    return loss.to(x.dtype), is_label.to(x.dtype).reshape(target.shape)
+
+
+decomposes(aten.multilabel_margin_loss.default)(
+    lambda x, target, reduction=1: multilabel_margin_loss(x, target, reduction)[0]
+)
+
+
 @decomposes(aten.rrelu_with_noise_functional.default)
 def randomized_relu(
     x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None

@@ -95,7 +95,11 @@ def repeat_interleave(call: Context, repeats: Expr, *, output_size: Dim | None) 
     """Each position, as often as `repeats` says."""
     counts = cast(with_axis(repeats), "int64")
     total = call.bind_size(ops.sum(counts)) if output_size is None else output_size
-    return ops.bucketize(ops.arange(total), ops.cumsum(counts, 0), right=True)
+    ends = ops.cumsum(ops.check_range(counts, 0, total, "repeat_interleave: the count"), 0)
+    if output_size is not None:
+        is_last = ops.equal(ops.arange(shape_of(ends)[0]), shape_of(ends)[0] - 1)
+        ends = ops.check_range(ends, cast(is_last, "int64") * total, total, "repeat_interleave: the running total")
+    return ops.bucketize(ops.arange(total), ends, right=True)
 
 
 @converts(aten.bucketize)

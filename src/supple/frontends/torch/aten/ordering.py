@@ -11,7 +11,6 @@ from supple.frontends.torch.aten.common import aten, rank_of, with_axis, with_sh
 from supple.frontends.torch.aten.indexing import nonzero
 from supple.frontends.torch.convert import Context, Declined, Result, cast, converts, define, shape_of
 from supple.ir.expr import Expr
-from supple.ops.reductions import replaced
 
 
 @converts(aten.argsort)
@@ -52,16 +51,16 @@ define(aten.cummax, partial(_running_extreme, True))
 define(aten.cummin, partial(_running_extreme, False))
 
 
-def _ranked(call: Context, x: Expr, axis: int, rank: Expr) -> list[Expr]:
-    """The element that would be at `rank` on the sorted axis, and where it is now."""
-    positions = ops.gather_elements(ops.argsort(x, axis, False, "int64"), rank, axis)
+def _elements_at(call: Context, x: Expr, positions: Expr, axis: int) -> list[Expr]:
     return [with_shape(y, call.shape) for y in (ops.gather_elements(x, positions, axis), positions)]
 
 
 @converts(aten.kthvalue)
 def kth_value(call: Context, x: Expr, k: Dim, axis: int, keepdim: bool) -> list[Expr]:
+    """Only the position depends on how ties are settled, and a sort runs on all cores."""
     x = with_axis(x)
-    return _ranked(call, x, axis, ops.full(replaced(shape_of(x), [axis % rank_of(x)], [1]), k - 1))
+    order = ops.argpartition(x, k - 1, axis) if call.used[1] else ops.argsort(x, axis, False, "int64")
+    return _elements_at(call, x, ops.narrow(order, axis, k - 1, 1), axis)
 
 
 @converts(aten.median, aten.nanmedian)
@@ -74,7 +73,7 @@ def median(call: Context, x: Expr, axis: int | None = None, keepdim: bool = Fals
     rank = ops.maximum(numbers - 1, 0) // 2
     if call.op.overloadpacket is aten.median:
         rank = ops.where(numbers < shape_of(x)[along], numbers, rank)
-    found = _ranked(call, x, along, rank)
+    found = _elements_at(call, x, ops.gather_elements(ops.argsort(x, along, False, "int64"), rank, along), along)
     return found[0] if axis is None else found
 
 

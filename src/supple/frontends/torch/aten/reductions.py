@@ -63,7 +63,7 @@ def _spread(
     if not isinstance(correction, int | float | None):
         raise Declined("a correction that changes from call to call")
     spread = op(x, _axes(x, axes), keepdim, 1 if correction is None else correction)
-    return spread if len(call.results) == 1 else (spread, ops.mean(x, _axes(x, axes), keepdim))
+    return spread if len(call.results) == 1 else (spread, ops.mean(cast(x, "float64"), _axes(x, axes), keepdim))
 
 
 define([aten.var.correction, aten.var_mean.correction], partial(_spread, ops.variance))
@@ -82,4 +82,14 @@ def norm(magnitudes: Expr, order: float, axes: Axes, keepdim: bool, dtype: str) 
         return ops.sum(cast(ops.not_equal(magnitudes, 0), dtype), axes, keepdim)
     if abs(order) == float("inf"):
         return (ops.max if order > 0 else ops.min)(magnitudes, axes, keepdim)
-    return ops.power(ops.sum(ops.power(magnitudes, order), axes, keepdim), 1 / order)
+    # `power` would square before it divides, which overflows sooner.
+    powers = ops.square(1 / magnitudes) if order == -2 else ops.power(magnitudes, order)
+    return ops.power(ops.sum(powers, axes, keepdim), 1 / order)
+
+
+@converts(aten._weight_norm_interface)
+def weight_norm(call: Context, direction: Expr, gain: Expr, axis: int) -> tuple[Expr, Expr]:
+    """PyTorch's decomposition rounds the norm to a half type, where it may overflow. Eager does not."""
+    wide, rank = as_wide(direction), len(shape_of(direction))
+    norms = ops.sqrt(ops.sum(ops.square(wide), [at for at in range(rank) if at != axis % rank], keepdims=True))
+    return wide * (as_wide(gain) / norms), norms

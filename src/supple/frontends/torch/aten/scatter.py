@@ -9,6 +9,7 @@ from supple.arith import Dim
 from supple.frontends.torch.aten.common import (
     along,
     as_tensor,
+    as_value,
     as_wide,
     aten,
     broadcast,
@@ -73,6 +74,34 @@ def index_reduce(
     source = with_axis(source)
     spread = broadcast(along(with_axis(indices), axis, rank_of(source)), shape_of(source))
     return scatter_reduce(call, x, axis, spread, source, reduce, include_self=include_self)
+
+
+def _slices_put(call: Context, x: Expr, axis: int, indices: Expr, source: Expr, accumulate: bool) -> Expr:
+    """Unlike in `x[indices]`, which PyTorch decomposes these to, an index may not be negative."""
+    x, subject = with_axis(x), f"{call.op.overloadpacket.__name__}: index"
+    positions = ops.check_range(cast(with_axis(indices), "int64"), 0, shape_of(x)[axis] - 1, subject)
+    return with_shape(ops.index_put(x, [positions], with_axis(source), accumulate, [axis]), call.shape)
+
+
+define(aten.index_copy, lambda call, x, axis, indices, source: _slices_put(call, x, axis, indices, source, False))
+
+
+@converts(aten.index_add)
+def index_add(call: Context, x: Expr, axis: int, indices: Expr, source: Expr, *, alpha: Operand) -> Expr:
+    is_scaled = isinstance(alpha, Expr) or alpha != 1
+    scaled = ops.multiply(source, as_value(alpha, call.dtype)) if is_scaled else source
+    return _slices_put(call, x, axis, indices, scaled, True)
+
+
+@converts(aten.max_unpool2d, aten.max_unpool3d)
+def max_unpool(call: Context, x: Expr, indices: Expr, size: Sequence[Dim], *window: Sequence[int]) -> Expr:
+    """An index counts within its own plane, and may not reach a neighbour."""
+
+    def as_planes(y: Expr) -> Expr:
+        return with_shape(y, (*shape_of(y)[: -len(size)], arith.product(shape_of(y)[-len(size) :])))
+
+    blank = as_planes(ops.zeros(call.shape, call.dtype))
+    return with_shape(ops.scatter_elements(blank, as_planes(indices), as_planes(x), -1, "update", False), call.shape)
 
 
 @converts(aten.put)
@@ -141,7 +170,10 @@ def embedding_bag(
     For the gradient it also gives the bag of each index, the size of each bag, and the row that each maximum is in.
     """
     (bags, features), indices = call.shape, cast(indices, "int64")
-    places = ops.bucketize(ops.arange(shape_of(indices)[0]), cast(offsets, "int64"), right=True) - 1
+    length, starts = shape_of(indices)[0], cast(offsets, "int64")
+    latest = ops.minimum(ops.arange(shape_of(starts)[0]), 1) * length  # the first bag starts at 0
+    starts = ops.check_range(starts, ops.nn.pad(starts, (1, -1)), latest, "embedding_bag: the offset")
+    places = ops.bucketize(ops.arange(length), starts, right=True) - 1
     owners = ops.where(ops.equal(indices, padding), bags, places)
     rows = as_wide(ops.nn.embedding(weight, indices))
     rows = rows if sample_weights is None else rows * along(as_wide(sample_weights), 0, 2)
@@ -152,7 +184,6 @@ def embedding_bag(
         totals = ops.where(counts > 0, totals / counts if mode == _MEAN else totals, 0)
     extras = [places, ops.narrow(ops.flatten(counts), 0, 0, bags), None]
     if mode == _MAX and call.used[3]:
-        length = shape_of(indices)[0]
         attains = ops.where(ops.equal(rows, ops.take(totals, owners, 0)), along(ops.arange(length), 0, 2), length)
         first = ops.scatter_nd(ops.full((bags + 1, features), length), along(owners, 0, 2), attains, "min")
         extras[2] = ops.take(ops.nn.pad(indices, (0, 1)), ops.narrow(first, 0, 0, bags), 0)

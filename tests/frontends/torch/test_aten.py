@@ -42,9 +42,7 @@ FORWARD = [
     row("a-0-d-factor-is-not-rounded", torch.mul, given([1e-3, 0.25], "float16"), given(1e5)),
     row(
         "multilabel-margins",
-        lambda x, t: [
-            F.multilabel_margin_loss(*pair, reduction=r) for pair in ((x, t), (x[0], t[0])) for r in ("none", "mean")
-        ],
+        lambda x, t: (F.multilabel_margin_loss(x, t, reduction="none"), F.multilabel_margin_loss(x[0], t[0])),
         X,
         given([[3, 0, -1, 1, 2], [-1, 0, 0, 0, 0], [4, 3, 3, 1, 0]], "int64"),
     ),

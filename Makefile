@@ -2,18 +2,23 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+LOWEST_VENV ?= build/lowest-venv
 # Calls for each operator and dtype in `make conformance`. 0 runs them all, which takes about 20 minutes on 2 cores.
 SAMPLES ?= 0
+# The tests that meet a dependency, less the longest.
+LOWEST_TESTS ?= tests/cli tests/frontends/onnx tests/llm/test_generator.py tests/native tests/runtime \
+	$(addprefix tests/frontends/torch/test_,aten.py backend.py control_flow.py export.py freeze.py gradients.py layers.py) \
+	$(addprefix tests/targets/gpu/test_,cuda_host.py devices.py) $(addprefix tests/test_,cache.py loading.py readme.py)
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz check-aarch64 check-install
-.PHONY: gpu-check check-opencl check-oclgrind
+.PHONY: gpu-check check-opencl check-oclgrind check-cpus check-lowest emulators
 
 demo: $(VENV)/.llm
 	$(BIN)/python examples/embed_sentences.py
 
-test: lint
+test: lint $(VENV)/.pocl
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.dev
@@ -51,16 +56,24 @@ fuzz: $(VENV)/.dev
 	$(BIN)/python fuzz/run.py $(ARGS)
 	$(BIN)/python fuzz/saved.py $(ARGS)
 
-check-aarch64: $(VENV)/.dev
-	command -v qemu-aarch64 aarch64-linux-gnu-gcc || (apt-get update && apt-get install -y qemu-user gcc-aarch64-linux-gnu)
+check-aarch64: $(VENV)/.dev emulators
 	$(BIN)/python tools/check_aarch64.py
+
+check-cpus: $(VENV)/.dev emulators
+	$(BIN)/python tools/check_cpus.py
+
+emulators:
+	command -v qemu-aarch64 && command -v aarch64-linux-gnu-gcc || (apt-get update && apt-get install -y qemu-user gcc-aarch64-linux-gnu)
+
+check-lowest: $(LOWEST_VENV)/.lowest
+	$(LOWEST_VENV)/bin/pytest -q -n auto --maxprocesses 4 --dist loadfile $(LOWEST_TESTS)
 
 gpu-check: $(VENV)/.dev
 	$(BIN)/python -c "import supple; supple.empty(1, device='cuda')"
 	SUPPLE_TEST_GPU=cuda $(BIN)/pytest -q -n 4 --dist loadfile tests/targets/gpu -k "not (test_case or test_family or cuda_code)"
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
-check-opencl: $(VENV)/.dev
+check-opencl: $(VENV)/.pocl
 	SUPPLE_TEST_GPU=opencl $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile tests/targets/gpu
 
 check-oclgrind: $(VENV)/.dev
@@ -75,6 +88,21 @@ $(BIN)/pip:
 
 $(VENV)/.llm $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable ".[$*]"
+	touch $@
+
+$(VENV)/.pocl: $(VENV)/.dev tools/install_pocl.py
+	$(BIN)/python tools/install_pocl.py
+	touch $@
+
+# What users install is at its lowest stated version. The tools of the tests are then as new as that allows.
+$(LOWEST_VENV)/.lowest: UV = $(@D)/bin/uv pip install --quiet --python $(@D) --constraint $(@D)/lowest.txt
+$(LOWEST_VENV)/.lowest: pyproject.toml tools/install_pocl.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check uv
+	$(@D)/bin/python tools/lowest_versions.py > $(@D)/lowest.txt
+	$(UV) --resolution lowest-direct --requirement pyproject.toml --extra cuda --extra llm --extra onnx --extra opencl
+	$(UV) --editable ".[dev]"
+	$(@D)/bin/python tools/install_pocl.py
 	touch $@
 
 # Without its dependencies, which leaves out its telemetry package.

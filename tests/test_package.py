@@ -1,3 +1,4 @@
+import ast
 import inspect
 import re
 import subprocess
@@ -30,3 +31,10 @@ def test_the_documented_parameters_are_the_real_ones():
         real = list(inspect.signature(getattr(supple, name)).parameters)
         names = re.findall(r"(?:^|,)\s*\**(\w+)", text)
         assert names == real, name
+
+
+def test_type_checkers_see_each_public_name_where_it_lives():
+    (block,) = (node for node in ast.parse(inspect.getsource(supple)).body if isinstance(node, ast.If))
+    seen = {}
+    exec(compile(ast.Module(block.body, []), "<type checking>", "exec"), {}, seen)
+    assert seen == {name: getattr(supple, name) for name in {*supple.__all__} - {"FallbackWarning", "SuppleError"}}

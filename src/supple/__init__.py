@@ -6,7 +6,7 @@ Each name loads its module on first use, so importing this package costs next to
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 from supple.errors import FallbackWarning, SuppleError
 
@@ -69,7 +69,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _resolve(name: str) -> object:
     if name in _SUBMODULES:
         return import_module(f"supple.{name}")
     if name not in _HOMES:
@@ -82,3 +82,28 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+if TYPE_CHECKING:
+    from supple import pipeline, script, te
+    from supple.compiler import compile
+    from supple.differences import find_difference
+    from supple.frontends.onnx import from_onnx
+    from supple.frontends.torch import capture_subgraphs, from_torch
+    from supple.ir.builder import BlockBuilder
+    from supple.ir.device import VDevice
+    from supple.ir.equality import structural_equal
+    from supple.ir.expr import Var
+    from supple.ir.json import load_json, save_json
+    from supple.ir.module import Module
+    from supple.llm import Generator
+    from supple.loading import load
+    from supple.profiling import profile
+    from supple.runtime.layouts import from_dlpack
+    from supple.runtime.registry import register_func
+    from supple.runtime.tensor import Tensor, empty
+    from supple.runtime.threads import set_num_threads
+    from supple.standalone.export import export_c
+    from supple.target import Target
+else:
+    __getattr__ = _resolve  # a type checker that saw this would accept any misspelt name

@@ -35,7 +35,7 @@ def generate(
     if not prompt:
         raise SuppleValueError("the prompt is empty")
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    options = {option: value for option, value in given.items() if value is not None}
+    options: dict[str, Any] = {option: value for option, value in given.items() if value is not None}
     with working(f"Loading {name}"):
         from supple.llm.sampling import Sampling
 

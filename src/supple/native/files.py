@@ -43,9 +43,10 @@ def replacing(path: Path, *, durable: bool = False, mode: int | None = None) -> 
     if mode is None:
         with contextlib.suppress(OSError):
             mode = path.stat().st_mode & 0o777
+    # Whoever opened the file while it had wider permissions could still read it later.
+    initial = 0o666 if mode is None else mode
     try:
-        # Whoever opened the file while it had wider permissions could still read it later.
-        with open(partial, "xb", opener=lambda *args: os.open(*args, 0o666 if mode is None else mode)) as file:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, initial)) as file:
             if mode is not None:
                 with contextlib.suppress(OSError):  # a file system without permissions
                     os.fchmod(file.fileno(), mode)

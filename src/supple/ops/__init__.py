@@ -55,6 +55,5 @@ class _Namespace:
 nn = _Namespace("nn.")
 image = _Namespace("image.")
 
-
-def __getattr__(name: str) -> Callable[..., Call]:
-    return _Namespace("").__getattr__(name)
+# Not a `def`: within a cycle of imports, mypy reads those only after the top-level uses of `ops.add` that need them.
+__getattr__: Callable[[str], Callable[..., Call]] = _Namespace("").__getattr__

@@ -109,10 +109,11 @@ class _OpenCL(Backend):
         options = ["-w", *([f"-D{MISALIGNED}"] if misaligned else [])]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        # For drivers without a cache of their own, pyopencl keeps one, of binaries and pickles. False turns it off.
+        cache: Any = private_folder("opencl") or False
         with self._errors("build the program"), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers report every build
-            # For drivers without a cache of their own, pyopencl keeps one, of binaries and pickles.
-            program = cl.Program(self._context, code.source).build(options, cache_dir=private_folder("opencl") or False)
+            program = cl.Program(self._context, code.source).build(options, cache_dir=cache)
 
         def handle(function: Function) -> Any:
             with self._errors(f"load {function.name}"):

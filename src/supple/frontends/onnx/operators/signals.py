@@ -17,7 +17,7 @@ from supple.ir.expr import Expr
 def _transformed(x: Expr, length: Dim, inverse: bool, onesided: bool) -> Expr:
     """The transform of `length` points along the last axis but one, which is cut or padded with zeros to fit."""
     *_, given, parts = shape_of(x)
-    if parts not in (1, 2):
+    if not isinstance(parts, int) or parts not in (1, 2):
         raise SuppleValueError(f"the last axis of a signal must have the size 1 or 2, not {parts}")
     half = length // 2 + 1
     sources, results = (half if onesided and inverse else length), (half if onesided and not inverse else length)

@@ -24,12 +24,14 @@ def steps(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_greedy_tokens_and_logits_are_those_of_transformers(kind):
+def test_greedy_tokens_and_logits_are_those_of_transformers(kind, steps):
     generator, model = compiled(kind)
     for tokens, mask in ((prompt(1, 13), None), (prompt(1, 1), None), (prompt(3, 11), LEFT_PADDED)):
         expected = expected_tokens(model, tokens, 64, mask)
         assert len(expected[0, -64:].unique()) > 4, "the model is too dull to test with"
+        steps.clear()
         assert torch.equal(generator.generate(tokens, max_new_tokens=64, attention_mask=mask), expected)
+        assert len(steps) == 64, "padded rows run as one batch"
     tokens = prompt(2, MAX_LENGTH)
     assert_close(generator.logits(tokens), model(tokens).logits, rtol=1e-4, atol=1e-4)
 

@@ -1,7 +1,7 @@
 """`supple.Generator`: checks a request, and then makes one native call for each token.
 
-A call owns its session, so concurrent calls share nothing that is written. The session of the call that ended last is
-kept, and the next call continues it as far as their tokens agree.
+A call owns its sessions, one for each group of rows, so concurrent calls share nothing that is written. Those of the
+call that ended last are kept, and the next call continues them as far as their tokens agree.
 """
 
 from __future__ import annotations
@@ -13,12 +13,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from transformers import PreTrainedModel
+from numpy.typing import NDArray
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from supple.errors import SuppleTypeError, SuppleValueError
-from supple.llm.export import check_model
+from supple.errors import SuppleError, SuppleTypeError, SuppleValueError, UnsupportedError
+from supple.llm.export import check_model, pad_token, sample_row, vocabulary_of
+from supple.llm.probes import examined
 from supple.llm.program import compile_model
-from supple.llm.prompts import Prompts, Tokens
+from supple.llm.prompts import Group, Prompts, Tokens
 from supple.llm.sampling import Sampling, count
 from supple.llm.session import Session, chunks
 from supple.passes.quantize import check_quantization
@@ -37,13 +39,16 @@ class Generator:
     def __init__(self, model: PreTrainedModel, max_length: int | None = None, quantize: str | None = None) -> None:
         check_model(model)
         check_quantization(quantize)
-        self.max_length = _checked_length(model, max_length)
-        self._vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
+        capacity, self._vocabulary = _checked_length(model, max_length), vocabulary_of(model)
         ends, pad = model.generation_config.eos_token_id, model.generation_config.pad_token_id
         self._ends = np.array([] if ends is None else ends, np.int64).reshape(-1)
         self._pad = int(self._ends[0]) if pad is None and self._ends.size else pad or 0
-        self._program = compile_model(model, self.max_length, quantize)
-        self._idle: deque[Session] = deque(maxlen=1)  # whose operations are atomic
+        try:
+            self._program = examined(compile_model(model, capacity, quantize), sample_row(model), pad_token(model))
+        except SuppleError as error:
+            raise UnsupportedError(f"cannot compile {type(model).__name__} for generation: {error}") from error
+        self.max_length = self._program.reach
+        self._idle: deque[list[Session]] = deque(maxlen=1)  # whose operations are atomic
         gc.collect()  # cycles in the trace hold copies of the weights
         trim_heap()
 
@@ -85,11 +90,10 @@ class Generator:
         """The float32 logits of every position. Those that the mask hides are zeros."""
         prompts = Prompts.of(input_ids, attention_mask, self._vocabulary)
         self._check_room(prompts, 0)
-        with self._session(prompts) as session:
-            session.length = 0
-            function = self._program.executable["logits"]
-            parts = [session.step(function, chunk, chunk.shape[1]) for chunk in chunks(session.rewind(prompts))]
-        return prompts.in_given_kind(prompts.in_given_places(np.concatenate(parts, 1) if parts[1:] else parts[0]))
+        groups = prompts.groups(self._program.takes_padding)
+        with self._sessions(groups) as sessions:
+            logits = list(map(self._all_logits, sessions, groups))
+        return prompts.in_given_kind(prompts.in_given_places(groups, logits))
 
     def _check_room(self, prompts: Prompts, new: int) -> None:
         if prompts.length + new > self.max_length:
@@ -110,45 +114,76 @@ class Generator:
         top_k, random = min(sampling.top_k or choices, choices), np.random.default_rng(sampling.seed)
 
         def sample(tokens: Tokens, *rest: Any) -> Any:
-            return function(temperature, top_k, top_p, random.random((len(tokens), 1)), tokens, *rest)
+            drawn = function(temperature, top_k, top_p, random.random((len(tokens), 1)), tokens, *rest)
+            if drawn.min() < 0:
+                raise SuppleValueError("cannot sample: the model's logits hold NaN or +inf, or are all -inf")
+            return drawn
 
         return sample
 
     def _steps(self, prompts: Prompts, new: int, choose: Callable[..., Any]) -> Iterator[Tokens]:
         if new == 0:
             return
-        with self._session(prompts) as session:
-            *earlier, tokens = chunks(session.rewind(prompts))
-            for chunk in earlier:
-                session.step(self._program.executable["logits"], chunk)
-            ended = np.zeros((session.batch, 1), np.bool_)
+        groups = prompts.groups(self._program.takes_padding)
+        order = np.concatenate([group.rows for group in groups]).argsort()
+        with self._sessions(groups) as sessions:
+            latest = list(map(self._all_but_last_chunk, sessions, groups))
+            ended = np.zeros((len(order), 1), np.bool_)
             for _ in range(new):
-                tokens = session.step(choose, tokens)
+                latest = [session.step(choose, tokens) for session, tokens in zip(sessions, latest, strict=True)]
+                tokens = np.concatenate(latest)[order]
                 # A row that has ended goes on unseen, since the pad token may have no embedding.
                 yield np.where(ended, self._pad, tokens)
                 ended |= (tokens == self._ends).any(1, keepdims=True)
                 if ended.all():
                     return
 
+    def _all_but_last_chunk(self, session: Session, group: Group) -> Tokens:
+        """Brings a session up to the last chunk of its prompts, and gives that."""
+        *earlier, last = chunks(session.rewind(group))
+        for chunk in earlier:
+            session.step(self._program.executable["logits"], chunk)
+        return last
+
+    def _all_logits(self, session: Session, group: Group) -> NDArray[np.float32]:
+        session.length = 0
+        function = self._program.executable["logits"]
+        parts = [session.step(function, chunk, chunk.shape[1]) for chunk in chunks(session.rewind(group))]
+        return np.concatenate(parts, 1) if parts[1:] else parts[0]
+
     @contextmanager
-    def _session(self, prompts: Prompts) -> Iterator[Session]:
+    def _sessions(self, groups: list[Group]) -> Iterator[list[Session]]:
         try:
-            session = self._idle.pop()
+            sessions = self._idle.pop()
         except IndexError:
-            session = None
-        if session is None or session.batch != len(prompts.tokens):
-            session = Session(self._program, len(prompts.tokens), self.max_length)
+            sessions = []
+        if [session.batch for session in sessions] != [len(group.rows) for group in groups]:
+            sessions = [Session(self._program, len(group.rows)) for group in groups]
         try:
-            yield session
+            yield sessions
         finally:
-            self._idle.append(session)
+            self._idle.append(sessions)
 
 
 def _checked_length(model: PreTrainedModel, max_length: object) -> int:
-    positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    config = model.config.get_text_config(decoder=True)
+    positions, turn = getattr(config, "max_position_embeddings", None), _long_rope_start(config)
     if max_length is None:
-        return min(positions or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+        return min(positions or _DEFAULT_LENGTH, turn or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     length = count("max_length", max_length, 1)
     if positions and length > positions:
         raise SuppleValueError(f"max_length={length} is more than the model's {positions} positions")
+    if turn and length > turn:
+        raise UnsupportedError(
+            f"past {turn} tokens, the long-rope scaling of {type(model).__name__} changes the keys that are already "
+            f"in the cache: pass a max_length of at most {turn}"
+        )
     return length
+
+
+def _long_rope_start(config: PreTrainedConfig) -> int | None:
+    """The length past which the model takes other frequencies for all positions, if it has one."""
+    stated = getattr(config, "rope_parameters", None) or {}
+    ropes = [rope for rope in (stated, *stated.values()) if isinstance(rope, dict)]  # one, or one for each layer type
+    starts = (rope["original_max_position_embeddings"] for rope in ropes if rope.get("rope_type") == "longrope")
+    return min(starts, default=None)

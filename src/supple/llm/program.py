@@ -1,7 +1,8 @@
 """Compiles a language model into three functions around one `forward`, so that they share its code and weights.
 
 Each takes the arguments of `forward`. "logits" returns its result, and "greedy" and "sample" a token for each row, as
-`[batch, 1]`. "sample" takes its temperature, top-k, top-p and random numbers first.
+`[batch, 1]`. "sample" takes its temperature, top-k, top-p and random numbers first, and gives -1 for a row that has no
+probabilities.
 """
 
 from __future__ import annotations
@@ -31,6 +32,11 @@ class Program:
     executable: Executable
     caches: tuple[tuple[tuple[int, ...], str], ...]  # the shape, less the batch, and the dtype of each
     choices: int  # logits for each position
+    capacity: int  # positions in a cache
+    # What `probes` finds out:
+    reach: int = 0  # positions that the model itself has, of those
+    takes_padding: bool = False  # whether rows of different lengths can run together
+    uncached_token: int | None = None  # a row is computed again from this token on, at every step
 
 
 def passes() -> list[Pass]:
@@ -76,4 +82,5 @@ def compile_model(model: PreTrainedModel, capacity: int, quantize: str | None) -
         (tuple(arith.evaluate(size, {}) for size in shape_of(x)[1:]), dtype_of(x)) for x in caches_of(forward)
     )
     choices = arith.evaluate(shape_of(forward.body.result)[-1], {})
-    return Program(compile(build_module(forward), target="llvm", pipeline=passes(), quantize=quantize), caches, choices)
+    executable = compile(build_module(forward), target="llvm", pipeline=passes(), quantize=quantize)
+    return Program(executable, caches, choices, capacity)

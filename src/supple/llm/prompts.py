@@ -1,7 +1,8 @@
 """Checks a caller's tokens, and brings them into the one form that the compiled model takes.
 
-Tokens that the mask hides are dropped wherever they stand, and each row is padded on the left. So a row continues as it
-would on its own, and one number describes its padding.
+Tokens that the mask hides are dropped wherever they stand, and each row is padded on the left, so that one number
+describes its padding. For a model that padding would change, only rows of one length run together. Either way a row
+continues as it would on its own.
 """
 
 from __future__ import annotations
@@ -16,6 +17,15 @@ from numpy.typing import NDArray
 from supple.errors import SuppleIndexError, SuppleTypeError, SuppleValueError
 
 Tokens = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Prompts that run as one batch."""
+
+    rows: Tokens  # which of the caller's they are
+    tokens: Tokens  # [rows, length]
+    padding: Tokens  # [rows]
 
 
 @dataclass(frozen=True)
@@ -49,12 +59,21 @@ class Prompts:
     def length(self) -> int:
         return int(self.tokens.shape[1])
 
-    def in_given_places(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Moves what belongs to each of `tokens` to where the caller had that token. Hidden places get zeros."""
+    def groups(self, padded: bool) -> list[Group]:
+        """All rows together if they may be `padded`, and otherwise those of each length."""
+        if padded:
+            return [Group(np.arange(len(self.tokens)), self.tokens, self.padding)]
+        alike = {int(padding): np.flatnonzero(self.padding == padding) for padding in np.unique(self.padding)}
+        return [Group(rows, self.tokens[rows, padding:], np.zeros_like(rows)) for padding, rows in alike.items()]
+
+    def in_given_places(self, groups: list[Group], values: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+        """Moves what belongs to each token of each group to where the caller had it. Hidden places get zeros."""
         if self.mask.all():
-            return values
-        placed = np.zeros((*self.mask.shape, *values.shape[2:]), values.dtype)
-        placed[self.mask] = values[np.arange(self.length) >= self.padding[:, None]]
+            return values[0]
+        placed = np.zeros((*self.mask.shape, *values[0].shape[2:]), values[0].dtype)
+        for group, rows in zip(groups, values, strict=True):
+            for at, padding, row in zip(group.rows, group.padding, rows, strict=True):
+                placed[at, self.mask[at]] = row[padding:]
         return placed
 
     def in_given_kind(self, rows: NDArray[Any]) -> Any:

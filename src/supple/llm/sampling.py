@@ -57,7 +57,10 @@ def count(name: str, value: object, least: int = 0) -> int:
 
 
 def draw(logits: Expr, temperature: Expr, top_k: Dim, top_p: Expr, uniform: Expr) -> Expr:
-    """A token for each row of `logits`, which is the one that `uniform`, of shape `[rows, 1]`, falls on."""
+    """A token for each row of `logits`, which is the one that `uniform`, of shape `[rows, 1]`, falls on.
+
+    It is -1 if the row holds NaN or +inf, or only -inf. NaN sorts first, so in each case the total is NaN.
+    """
     best = ops.topk(logits, top_k, dtype="int64")
     values, tokens = ops.astype(best[0], "float64"), best[1]
     sums = ops.cumsum(ops.exp((values - ops.narrow(values, 1, 0, 1)) / temperature), 1)
@@ -65,6 +68,7 @@ def draw(logits: Expr, temperature: Expr, top_k: Dim, top_p: Expr, uniform: Expr
     def first_reaching(threshold: Expr) -> Expr:
         return ops.sum(ops.astype(sums < threshold, "int64"), 1, True)
 
-    last = first_reaching(top_p * ops.narrow(sums, 1, top_k - 1, 1))
+    total = ops.narrow(sums, 1, top_k - 1, 1)
+    last = first_reaching(top_p * total)
     chosen = first_reaching(uniform * ops.gather_elements(sums, last, 1))
-    return ops.gather_elements(tokens, chosen, 1)
+    return ops.where(ops.isnan(total), -1, ops.gather_elements(tokens, chosen, 1))

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from supple.llm.program import Program
-from supple.llm.prompts import Prompts, Tokens
+from supple.llm.prompts import Group, Tokens
 from supple.runtime.tensor import empty
 
 CHUNK = 512
@@ -21,14 +21,14 @@ CHUNK = 512
 
 
 class Session:
-    def __init__(self, program: Program, batch: int, capacity: int) -> None:
-        self.batch, self.length = batch, 0
+    def __init__(self, program: Program, batch: int) -> None:
+        self.batch, self.length, self._uncached = batch, 0, program.uncached_token
         self._caches = [empty((batch, *shape), dtype, "cpu") for shape, dtype in program.caches]
-        self._tokens, self._padding = np.zeros((batch, capacity), np.int64), np.zeros(batch, np.int64)
+        self._tokens, self._padding = np.zeros((batch, program.capacity), np.int64), np.zeros(batch, np.int64)
 
-    def rewind(self, prompts: Prompts) -> Tokens:
+    def rewind(self, prompts: Group) -> Tokens:
         """Keeps the positions that `prompts` start with, and gives the rest: at least the last, for its logits."""
-        shared = min(self.length, prompts.length - 1) if np.array_equal(self._padding, prompts.padding) else 0
+        shared = min(self.length, prompts.tokens.shape[1] - 1) if np.array_equal(self._padding, prompts.padding) else 0
         agrees = (self._tokens[:, :shared] == prompts.tokens[:, :shared]).all(0)
         self.length = shared if agrees.all() else int(agrees.argmin())
         self._padding = prompts.padding
@@ -36,6 +36,9 @@ class Session:
 
     def step(self, function: Callable[..., Any], tokens: Tokens, wanted: int = 1) -> NDArray[Any]:
         """Appends `tokens` by a function of the program, which sees the logits of the last `wanted` of them."""
+        if self._uncached is not None and (found := (self._tokens[:, : self.length] == self._uncached).any(0)).any():
+            self.length = int(found.argmax())
+            tokens = np.concatenate([self._tokens[:, self.length : len(found)], tokens], 1)
         start, count = self.length, tokens.shape[1]
         positions = np.arange(count - wanted, count)
         result: NDArray[Any] = function(np.ascontiguousarray(tokens), self._padding, start, positions, *self._caches)

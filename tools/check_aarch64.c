@@ -14,7 +14,8 @@
 #include "abi.h"
 
 typedef int64_t word;
-typedef int32_t kernel(word *member, word *words);
+typedef void kernel(word *team, word *words);
+typedef void task(word *team, word *words, void *scratch, word first, word end);
 
 word *ENTRY(word *context, word **arguments);
 
@@ -36,25 +37,23 @@ static void *before_a_gap(word bytes) {
     return start + rounded - bytes;
 }
 
-static word next_task;
-
-static word claim(word *member, word count) {
-    if (next_task < count) return next_task++;
-    next_task = 0;
-    return -1;
+/* Two ranges, so that one of them starts in mid-loop. */
+static int32_t parallel(word *team, task *run, word *words, word extent, word cycles) {
+    if (extent > 1) run(team, words, (void *)team[TEAM_PRIVATE], 0, extent / 2);
+    if (extent > 0) run(team, words, (void *)team[TEAM_PRIVATE], extent / 2, extent);
+    return 0;
 }
 
-static int32_t barrier(word *member) { return 0; }
+static int32_t poll_host(word *team) { return 0; }
 
-static void fail(word *member, word kind, const char *template, word first, word second) { die(template); }
+static void fail(word *team, word kind, const char *template, word first, word second) { die(template); }
 
 static int32_t launch(word *context, word *table, word count, word work, word private_bytes, word shared_bytes) {
-    word member[] = {
-        [MEMBER_TEAM_SIZE] = 1,           [MEMBER_PRIVATE] = (word)poisoned(private_bytes),
-        [MEMBER_BARRIER] = (word)barrier, [MEMBER_SHARED] = (word)poisoned(shared_bytes),
-        [MEMBER_CLAIM] = (word)claim,     [MEMBER_FAIL] = (word)fail,
+    word team[] = {
+        [TEAM_PRIVATE] = (word)poisoned(private_bytes), [TEAM_SHARED] = (word)poisoned(shared_bytes),
+        [TEAM_PARALLEL] = (word)parallel, [TEAM_POLL] = (word)poll_host, [TEAM_FAIL] = (word)fail,
     };
-    for (word at = 0; at < count; at++) ((kernel *)table[2 * at])(member, (word *)table[2 * at + 1]);
+    for (word at = 0; at < count; at++) ((kernel *)table[2 * at])(team, (word *)table[2 * at + 1]);
     return 0;
 }
 

@@ -85,7 +85,7 @@ def cases() -> list[Case]:
 
 def header() -> str:
     """The layouts of `native.abi`, for C."""
-    structures = (abi.Context, abi.Member, abi.Tensor, abi.Tag, abi.Storage, abi.StorageKind, abi.DeviceType)
+    structures = (abi.Context, abi.Team, abi.Tensor, abi.Tag, abi.Storage, abi.StorageKind, abi.DeviceType)
     values = {
         f"{structure.__name__.upper()}_{field.name}": field.value for structure in structures for field in structure
     }

@@ -44,6 +44,15 @@ def test_the_environment_sets_the_count(monkeypatch):
             default_thread_count()
 
 
+@pytest.mark.parametrize(("text", "count"), [("1", 1), (" 77,2", 77), ("0", None), ("many", None), ("", None)])
+def test_openmps_variable_is_the_next_choice(monkeypatch, text, count):
+    monkeypatch.delenv("SUPPLE_NUM_THREADS", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    assert default_thread_count() == (count or usable_cpus())
+    monkeypatch.setenv("SUPPLE_NUM_THREADS", "5")
+    assert default_thread_count() == 5
+
+
 @pytest.mark.parametrize("count", [0, -1, 10**6, 1.5, "2"])
 def test_set_num_threads_refuses(count):
     with pytest.raises(SuppleError, match="set_num_threads: expected"):

@@ -11,12 +11,11 @@ outermost call ends.
 **Storage** is what `allocate` gives. The call tracks it, and frees it at its end unless a result or a callback has come
 to own it. So a failing program just returns, and leaks nothing.
 
-**Kernels** are `i32 kernel(ptr member, ptr words)`, and every member of a team runs them. `words` holds data pointers
-and scalars: integers extended to 64 bits, floats as the bits of a float64. A kernel that fails calls `fail` and returns
-0; the launcher's barrier after it then stops the team. A kernel that gets non-zero from a barrier of its own returns 1,
-and the launcher leaves without another barrier. Otherwise it returns 0.
+**Kernels** are `void kernel(ptr team, ptr words)`. `words` holds data pointers and scalars: integers extended to 64
+bits, floats as the bits of a float64. The calling thread runs a kernel, and hands its parallel loops to the team. A
+kernel returns at once after it has called `fail`, or has got non-zero from a service.
 
-A program refers to no symbol of its host: all services are function pointers in the context and the member.
+A program refers to no symbol of its host: all services are function pointers in the context and the team.
 """
 
 from __future__ import annotations
@@ -25,7 +24,7 @@ from enum import IntEnum
 
 from supple.dtypes import BITS
 
-VERSION = 1
+VERSION = 2
 WORD = 8
 ALIGNMENT = 64
 """Of all storage and scratch memory, and of constants. Arguments are aligned only to their element."""
@@ -132,14 +131,15 @@ class ErrorKind(IntEnum):
     MEMORY = 5
     RECURSION = 6
     UNSUPPORTED = 7
+    INTERRUPTED = 8  # the host has ended the call, and keeps the reason
 
 
 class Context(IntEnum):
     """One call's state and services. A service that fails sets the error, and gives null or non-zero.
 
     i32 launch(ptr context, ptr table, i64 count, i64 work, i64 private_bytes, i64 shared_bytes)
-        Runs `count` (kernel, words) pairs in one parallel region, with a barrier after each. `work` is about the
-        cycles that they take on one core, and decides the size of the team.
+        Runs `count` (kernel, words) pairs in order, with one team. `work` is about the cycles that they take on one
+        core, and decides the size of the team.
     ptr allocate(ptr context, i64 bytes, i64 kind)
     void release(ptr context, ptr storage)
     ptr record(ptr context, i64 words)
@@ -171,25 +171,24 @@ class Context(IntEnum):
     ERROR_VALUES = 12  # the first of MAX_ERROR_VALUES; the host's own fields follow them
 
 
-class Member(IntEnum):
-    """One thread's view of its team.
+class Team(IntEnum):
+    """The threads and the scratch memory of a launch. A service gives non-zero once the call has failed.
 
-    i32 barrier(ptr member)
-        Waits for the team. Non-zero if any member has failed, as sampled by the last to arrive, so all agree.
-    i64 claim(ptr member, i64 count)
-        This member's next task of `count`, or -1. A member first takes its own contiguous share in order, then steals
-        from the far end of a few others'. At most one loop between two barriers may claim, with one `count` < 2**31.
-    void fail(ptr member, i64 kind, ptr template, i64 first, i64 second)
+    i32 parallel(ptr team, ptr task, ptr words, i64 extent, i64 cycles)
+        Cuts the steps from 0 to `extent`, which take about `cycles` in all, into ranges, and returns when all have run.
+        A range runs as `void task(ptr team, ptr words, ptr private, i64 first, i64 end)`, on any thread, with that
+        thread's scratch memory. It is never empty. A task may not call `parallel`.
+    i32 poll(ptr team)
+        Lets the host end the call. A long loop calls it now and then.
+    void fail(ptr team, i64 kind, ptr template, i64 first, i64 second)
         Sets the call's error, unless it is set already.
     """
 
-    INDEX = 0
-    TEAM_SIZE = 1
-    PRIVATE = 2  # this member's scratch memory
-    SHARED = 3  # the team's scratch memory
-    BARRIER = 4
-    CLAIM = 5
-    FAIL = 6
+    PRIVATE = 0  # the calling thread's scratch memory
+    SHARED = 1  # the team's scratch memory
+    PARALLEL = 2
+    POLL = 3
+    FAIL = 4
 
 
 def escape(text: str) -> str:

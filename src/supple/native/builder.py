@@ -313,6 +313,9 @@ class Function:
         pair = self.emit(Type(f"{{{new.type}, i1}}"), f"cmpxchg {pointer}, {expected}, {new} seq_cst seq_cst")
         return self.emit(I1, f"extractvalue {pair}, 1")
 
+    def fence(self, ordering: str) -> None:
+        self.emit(VOID, f"fence {ordering}")
+
     # Calls
 
     def call(self, callee: Value | str, returns: Type, *arguments: Operand, flags: str = "") -> Value:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 
-from supple.native import launch, memory
+from supple.native import launch, memory, openmp
 from supple.native.abi import MAX_DEPTH, VERSION, Context, ErrorKind, Items, Scalar, Tag, Tensor
 from supple.native.builder import F64, I32, I64, NULL, PTR, VOID, Operand, Value
 from supple.native.routines import Body, Global, Routine, routine
-from supple.native.state import Call, count_work, set_error
+from supple.native.state import Call, count_work, has_failed, set_error
 
 TOO_DEEP = "calls nest more than {int} deep"
 _FIRST_RECORD_WORDS = 256
@@ -19,7 +19,7 @@ _STACK_MARGIN = 96 << 10  # for the kernels and callbacks of the innermost call
 _stack_key = Global("supple_stack_key", 1)
 
 
-def open_context(f: Body, constants: Value, callback: Routine, detach: Routine) -> Value:
+def open_context(f: Body, constants: Value, callback: Routine, attend: Routine) -> Value:
     """A context on the stack of the function that `f` builds, with the host's two services."""
     context, records = f.alloca(I64, Call.WORDS), f.alloca(I64, _FIRST_RECORD_WORDS)
     services = {
@@ -30,7 +30,7 @@ def open_context(f: Body, constants: Value, callback: Routine, detach: Routine) 
         Context.COERCE: coerce,
         Context.CALLBACK: callback,
         Context.DESCEND: _descend,
-        Call.DETACH: detach,
+        Call.ATTEND: attend,
     }
     f.fill(context, {field: service.address(f.module) for field, service in services.items()})
     f.fill(context, {Context.VERSION: VERSION, Context.CONSTANTS: constants, Context.DEPTH: 0, Context.ERROR_KIND: 0})
@@ -87,8 +87,9 @@ def _descend(f: Body, context: Value) -> None:
         with f.if_(f.compare("ult", f.sub(f.integer(f.alloca(I64)), _stack_end(f)), _STACK_MARGIN)):
             set_error(f, context, ErrorKind.RECURSION, "calls nest {int} deep, which fills this thread's stack", depth)
             f.ret(1)
-    f.set(context, Context.DEPTH, depth)
     count_work(f, context, _WORK_PER_CALL)
+    f.ret_if(has_failed(f, context), 1)
+    f.set(context, Context.DEPTH, depth)
     f.ret(0)
 
 
@@ -115,6 +116,7 @@ def _stack_end(f: Body) -> None:
 @routine(VOID, exported=True)
 def initialize(f: Body) -> None:
     reset(f)
+    openmp.initialize_loans(f)
     f.call("pthread_key_create", I32, _stack_key(f), NULL)
 
 

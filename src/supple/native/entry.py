@@ -5,6 +5,8 @@ into a record, no Python runs until the result is there. Otherwise it hands the 
 which adapts the arguments and comes back through `enter_adapted`.
 
 A call holds the GIL until it has done enough work to be worth releasing it, and takes it again for each callback.
+On the main thread it also takes it ten times a second to run signal handlers, since Python's API cannot say without the
+GIL whether a signal has come.
 """
 
 from __future__ import annotations
@@ -12,16 +14,18 @@ from __future__ import annotations
 from enum import IntEnum
 
 from supple.native import memory, python
-from supple.native.abi import Context
+from supple.native.abi import Context, ErrorKind
 from supple.native.builder import I32, I64, NULL, PTR, VOID, Value, constant
 from supple.native.context import close_context, open_context
 from supple.native.inbound import Use, to_record
 from supple.native.outbound import to_object, to_tuple
 from supple.native.python import Kind, Known, known
 from supple.native.routines import Body, routine
-from supple.native.state import Call
+from supple.native.state import Call, has_failed
+from supple.native.waiting import MILLISECOND, now
 
 _CALLS_BETWEEN_AGINGS = 32
+_SIGNAL_PERIOD = 100 * MILLISECOND  # a busy thread keeps the GIL for 5 ms after it is asked for
 _REFUSED = 1  # no object is at this address
 
 
@@ -69,8 +73,9 @@ def _descriptor(f: Body, self: Value) -> Value:
 @routine(PTR, PTR, PTR, PTR, I64, I64, rare=True)
 def _run(f: Body, self: Value, descriptor: Value, arguments: Value, count: Value, kind: Value) -> None:
     """Gives the result, or null for an exception, or `_REFUSED` if an argument has yet to be adapted."""
-    context = open_context(f, f.pointer(descriptor, Descriptor.CONSTANTS), callback, _detach)
+    context = open_context(f, f.pointer(descriptor, Descriptor.CONSTANTS), callback, _attend)
     f.fill(context, {Call.THREAD_STATE: 0, Call.HELD: 0, Call.KIND: kind, Call.CALLEE: _item(f, self, Self.CALLEE)})
+    f.set(context, Call.SIGNAL_TIME, 0)
     result = _convert_and_run(f, context, self, descriptor, arguments, count)
     with f.if_(f.equal(result, 0), likely=False):
         _raise_error(f, context)
@@ -163,6 +168,20 @@ def launch_from_python(f: Body, context: Value, *arguments: Value) -> None:
     status = f.call(f.pointer(context, Context.LAUNCH), I32, context, *arguments)
     _attach(f, context)
     f.ret(status)
+
+
+@routine(VOID, PTR)
+def _attend(f: Body, context: Value) -> None:
+    _detach(f, context)
+    f.ret_if(f.differ(f.call("PyThread_get_thread_ident", I64), f.word(python.table(f), Known.MAIN_THREAD)))
+    due, time = f.word(context, Call.SIGNAL_TIME), now(f)
+    f.ret_if(f.or_(f.compare("slt", time, due), has_failed(f, context)))
+    with f.if_(f.differ(due, 0)):
+        _attach(f, context)
+        with f.if_(f.differ(f.call("PyErr_CheckSignals", I32), 0)):
+            f.set(context, Context.ERROR_KIND, ErrorKind.INTERRUPTED, "monotonic")
+        _detach(f, context)
+    f.set(context, Call.SIGNAL_TIME, f.add(now(f), _SIGNAL_PERIOD))
 
 
 @routine(VOID, PTR)

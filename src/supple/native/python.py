@@ -54,6 +54,7 @@ class Known(IntEnum):
     TORCH_ALLOCATOR = auto()  # that of the CPU
     TORCH_FORWARD_AD = auto()  # the namespace of that module
     TORCH_LEVEL_NAME = auto()  # of its variable that is -1 while no tensor can have a tangent
+    MAIN_THREAD = auto()  # the identifier of the one that runs signal handlers
     CALLS = auto()
     ARRAY_DTYPES = auto()  # NumPy's dtype for each code, or 0
 

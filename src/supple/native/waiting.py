@@ -1,61 +1,84 @@
-"""Waiting for a word to change: a brief spin, and then sleep on a signal, so that idle threads use no CPU.
+"""Waiting for a word to change: spinning, and sleep on a signal, so that idle threads use no CPU.
 
-A sleeper counts itself before it checks the word for the last time, and a waker changes the word before it reads the
-count. Both are sequentially consistent, so no wake-up is lost, and waking nobody costs one load.
+A signal has one sleeper. It raises its flag before it checks the word for the last time, and a waker changes the word
+before it reads the flag. Both are sequentially consistent, so no wake-up is lost, and waking nobody costs one load. The
+waker lowers the flag, so a sleeper that is slow to get a core is woken only once.
 """
 
 from __future__ import annotations
 
 import platform
+import time
 from enum import IntEnum
 
-from supple.native.builder import I32, I64, NULL, PTR, VOID, Value, constant
+from supple.native.builder import I1, I32, I64, NULL, PTR, VOID, Operand, Value, constant
 from supple.native.routines import Body, routine
 
-# A few hundred microseconds: longer than most gaps between the members of a team, far shorter than a time slice.
-_SPINS = 8_000
+MICROSECOND, MILLISECOND, _SECOND = 10**3, 10**6, 10**9
+FOR_EVER = 10**6 * _SECOND  # or near enough
+# A few hundred microseconds: longer than most tasks, far shorter than a time slice.
+SPINS = 8_000
 
 
 class Signal(IntEnum):
-    SLEEPERS = 0
+    ASLEEP = 0
     MUTEX = 1
     CONDITION = 9
     WORDS = 17
 
 
+def now(f: Body, clock: Operand = time.CLOCK_MONOTONIC) -> Value:
+    """Nanoseconds on one of POSIX's clocks, or -1 if there is no such clock."""
+    return _read_clock(f, clock)
+
+
+@routine(I64, I32, rare=True)
+def _read_clock(f: Body, clock: Value) -> None:
+    reading = f.alloca(I64, 2)
+    f.ret_if(f.differ(f.call("clock_gettime", I32, clock, reading), 0), -1)
+    f.ret(f.add(f.mul(f.word(reading, 0), _SECOND), f.word(reading, 1)))
+
+
 @routine(VOID, PTR)
 def reset_signal(f: Body, signal: Value) -> None:
-    f.set(signal, Signal.SLEEPERS, 0)
+    f.set(signal, Signal.ASLEEP, 0)
     f.call("pthread_mutex_init", I32, f.field(signal, Signal.MUTEX), NULL)
     f.call("pthread_cond_init", I32, f.field(signal, Signal.CONDITION), NULL)
 
 
-@routine(I64, PTR, I64, PTR, rare=True)
-def wait_while(f: Body, word: Value, value: Value, signal: Value) -> None:
-    """Gives the word, once it is no longer `value`."""
-    with f.each(_SPINS):
-        seen = f.load(I64, word, ordering="acquire")
-        f.ret_if(f.differ(seen, value), seen)
+@routine(I1, PTR, I64, I64)
+def spin_while(f: Body, word: Value, value: Value, spins: Value) -> None:
+    """Gives whether the word has changed."""
+    with f.each(spins):
+        f.ret_if(f.differ(f.load(I64, word, ordering="monotonic"), value), 1)
         _pause(f)
-    mutex = f.field(signal, Signal.MUTEX)
+    f.ret(0)
+
+
+@routine(VOID, PTR, I64, PTR, I64, rare=True)
+def sleep_while(f: Body, word: Value, value: Value, signal: Value, longest: Value) -> None:
+    """Sleeps until a wake-up or for `longest`, unless the word is no longer `value`. It may return sooner."""
+    mutex, end = f.field(signal, Signal.MUTEX), f.add(now(f, time.CLOCK_REALTIME), longest)
+    deadline = f.alloca(I64, 2)
+    f.fill(deadline, {0: f.binary("udiv", end, _SECOND), 1: f.binary("urem", end, _SECOND)})
     f.call("pthread_mutex_lock", I32, mutex)
-    f.atomic("add", f.field(signal, Signal.SLEEPERS), 1)
-    with f.while_(lambda: f.equal(f.load(I64, word, ordering="seq_cst"), value)):
-        f.call("pthread_cond_wait", I32, f.field(signal, Signal.CONDITION), mutex)
-    f.atomic("sub", f.field(signal, Signal.SLEEPERS), 1)
+    f.set(signal, Signal.ASLEEP, 1, "seq_cst")
+    with f.if_(f.equal(f.load(I64, word, ordering="seq_cst"), value)):
+        f.call("pthread_cond_timedwait", I32, f.field(signal, Signal.CONDITION), mutex, deadline)
+    f.set(signal, Signal.ASLEEP, 0, "seq_cst")
     f.call("pthread_mutex_unlock", I32, mutex)
-    f.ret(f.load(I64, word, ordering="acquire"))
 
 
-@routine(VOID, PTR, I64, PTR, rare=True)
-def announce(f: Body, word: Value, value: Value, signal: Value) -> None:
-    """Sets the word, and wakes those who wait for it."""
-    f.store(value, word, ordering="seq_cst")
-    with f.if_(f.differ(f.word(signal, Signal.SLEEPERS, "seq_cst"), 0)):
-        # Passing through the lock is enough: whoever had counted itself is asleep by then.
-        f.call("pthread_mutex_lock", I32, f.field(signal, Signal.MUTEX))
-        f.call("pthread_mutex_unlock", I32, f.field(signal, Signal.MUTEX))
-        f.call("pthread_cond_broadcast", I32, f.field(signal, Signal.CONDITION))
+@routine(I1, PTR)
+def wake(f: Body, signal: Value) -> None:
+    """Gives whether there was a sleeper."""
+    f.ret_if(f.equal(f.word(signal, Signal.ASLEEP, "seq_cst"), 0), 0)
+    f.ret_if(f.equal(f.atomic("xchg", f.field(signal, Signal.ASLEEP), 0), 0), 0)
+    # Passing through the lock is enough: whoever had raised the flag is asleep by then.
+    f.call("pthread_mutex_lock", I32, f.field(signal, Signal.MUTEX))
+    f.call("pthread_mutex_unlock", I32, f.field(signal, Signal.MUTEX))
+    f.call("pthread_cond_signal", I32, f.field(signal, Signal.CONDITION))
+    f.ret(1)
 
 
 def _pause(f: Body) -> None:

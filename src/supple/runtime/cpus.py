@@ -1,22 +1,39 @@
-"""How many threads this process should use: what its affinity and its container's CPU quota allow."""
+"""How many threads this process should use: what its environment asks for, or its affinity and CPU quota allow."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from supple.errors import SuppleValueError
 
+_BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+
 
 def default_thread_count() -> int:
-    if text := os.environ.get("SUPPLE_NUM_THREADS", "").strip():
-        if not text.isdecimal() or len(text) > 9 or int(text) == 0:
-            raise SuppleValueError(f"SUPPLE_NUM_THREADS must be a positive integer, got {text!r}")
-        return int(text)
-    return usable_cpus()
+    return chosen_thread_count() or _openmp_thread_count() or usable_cpus()
+
+
+def chosen_thread_count() -> int | None:
+    if not (text := os.environ.get("SUPPLE_NUM_THREADS", "").strip()):
+        return None
+    if not (count := _count(text)):
+        raise SuppleValueError(f"SUPPLE_NUM_THREADS must be a positive integer, got {text!r}")
+    return count
+
+
+def _openmp_thread_count() -> int | None:
+    """The variable has a count for each level of nesting. As in OpenMP, a wrong value is ignored."""
+    return _count(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip())
+
+
+def _count(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) <= 9 else None
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
@@ -27,13 +44,43 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 def _cores(root: Path) -> int:
     """Hardware threads of one core count once: they share the vector units, which one thread already fills."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    cpus = os.sched_getaffinity(0)
+    cpus = process_cpus()
     try:
         return len({(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings").read_text() for cpu in cpus})
     except OSError:
         return len(cpus)
+
+
+def process_cpus() -> set[int]:
+    """The numbers of the CPUs that this process may run on."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    return (openmp_binds_threads() and set(_openmp_places())) or os.sched_getaffinity(0)
+
+
+def openmp_binds_threads() -> bool:
+    """If so, an OpenMP runtime pins the main thread to one place as it loads, and new threads inherit that."""
+    return any(os.environ.get(name, "").strip().lower() not in ("", "false") for name in _BINDING_VARIABLES)
+
+
+def _openmp_places() -> Iterator[int]:
+    """The CPUs among which the OpenMP runtimes that are loaded spread their threads."""
+    for name in filter(None, (torch_extension(), "libgomp.so.1")):
+        with contextlib.suppress(OSError, AttributeError):
+            runtime = loaded_library(name)
+            for place in range(runtime.omp_get_num_places()):
+                cpus = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
+                runtime.omp_get_place_proc_ids(place, cpus)
+                yield from cpus
+
+
+def torch_extension() -> str | None:
+    """The file through which torch's native libraries are found, if torch is loaded."""
+    return getattr(sys.modules.get("torch._C"), "__file__", None)
+
+
+def loaded_library(name: str) -> ctypes.CDLL:
+    return ctypes.CDLL(name, os.RTLD_NOLOAD)
 
 
 def _quotas(root: Path) -> Iterator[float]:

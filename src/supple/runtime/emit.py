@@ -169,7 +169,7 @@ class _FunctionEmitter:
     def launch(self, launch: p.Launch) -> None:
         """The scratch area gets the table of (kernel, words), and after it the words of every kernel."""
         f, count = self.f, len(launch.kernels)
-        kernels = [f.module.declare(kernel.symbol, I32, [PTR, PTR]) for kernel in launch.kernels]
+        kernels = [f.module.declare(kernel.symbol, VOID, [PTR, PTR]) for kernel in launch.kernels]
         starts = [2 * count]
         for kernel in launch.kernels:
             starts.append(starts[-1] + len(kernel.words))

@@ -10,12 +10,11 @@ from contextlib import contextmanager
 from ctypes import c_char_p, c_int32, c_int64, c_void_p, py_object
 from typing import Any
 
-from supple.native import context, dlpack, entry, jit, library, memory, python, state
-from supple.native.launch import MAX_THREADS
+from supple.native import context, dlpack, entry, jit, launch, library, memory, python, state
 from supple.native.python import Known
 from supple.native.routines import Global, Routine
-from supple.native.state import Setting
-from supple.runtime.cpus import default_thread_count
+from supple.native.state import CPU_SET_WORDS, MAX_THREADS, Setting
+from supple.runtime import cpus
 
 _METH_FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
 
@@ -37,7 +36,7 @@ capsule_pointer = python_api("PyCapsule_GetPointer", c_void_p, py_object, c_char
 class Machine:
     """The run time's tables and, for the VM, its services. All of them are called with the GIL held."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self) -> None:
         self._library = jit.load([library.runtime_object()])
         self.settings = self._words(state.settings)
         self._known = self._words(python.table)
@@ -47,6 +46,8 @@ class Machine:
         self.coerce = self._function(context.coerce, c_int64)
         self.callback = self._function(entry.callback, c_int64)
         self.launch = self._function(entry.launch_from_python, c_int32)
+        self.thread_budget = self._function(launch.thread_budget, c_int64)
+        self._reset = self._function(context.reset, None)
         capsule_signature = ctypes.PYFUNCTYPE(py_object, c_char_p, py_object, c_int64, c_int64)
         self.make_capsule = capsule_signature(self._library[dlpack.make_capsule.name])
         self._definitions = {
@@ -54,8 +55,9 @@ class Machine:
             for routine in (entry.enter, entry.enter_adapted)
         }
         self._function(context.initialize, None)()
-        self.settings[Setting.THREADS] = threads
-        os.register_at_fork(after_in_child=self._function(context.reset, None))
+        self._configure_threads()
+        self.teach_word(Known.MAIN_THREAD, threading.main_thread().ident or 0)
+        os.register_at_fork(after_in_child=self._after_fork)
         # Workers and the destructors of results run this code for as long as the process lives.
         _keep_for_ever(self)
 
@@ -71,6 +73,19 @@ class Machine:
         """`routine` as a built-in function whose `self` is `self_items`."""
         function: Callable[..., Any] = _new_function(ctypes.addressof(self._definitions[routine]), self_items, None)
         return function
+
+    def _configure_threads(self) -> None:
+        threads = self.settings[Setting.THREADS] = min(cpus.default_thread_count(), MAX_THREADS)
+        if not cpus.chosen_thread_count():  # torch's own default ignores a container's quota, so it needs a ceiling
+            self.settings[Setting.CEILING] = min(max(threads, cpus.usable_cpus()), MAX_THREADS)
+        if cpus.openmp_binds_threads():
+            mask = sum(1 << cpu for cpu in cpus.process_cpus())
+            self.settings[Setting.CPUS :] = [mask >> 64 * word for word in range(CPU_SET_WORDS)]
+            self.settings[Setting.HAS_CPUS] = True
+
+    def _after_fork(self) -> None:
+        self._reset()
+        self.teach_word(Known.MAIN_THREAD, threading.get_ident())
 
     def _function(self, routine: Routine, returns: Any) -> Callable[..., Any]:
         return ctypes.PYFUNCTYPE(returns, *[c_int64] * len(routine.parameters))(self._library[routine.name])
@@ -88,7 +103,7 @@ def machine() -> Machine:
     if not _machines:
         with _loading:
             if not _machines:
-                _machines.append(Machine(min(default_thread_count(), MAX_THREADS)))
+                _machines.append(Machine())
     return _machines[0]
 
 

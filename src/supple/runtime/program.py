@@ -151,7 +151,7 @@ class KernelCall:
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """Runs kernels in order in one parallel region. `work` is about the cycles that they take in all on one core."""
+    """Runs kernels in order, with one team of threads. `work` is about the cycles that they take in all on one core."""
 
     kernels: tuple[KernelCall, ...]
     work: Operand

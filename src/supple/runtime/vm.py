@@ -180,7 +180,7 @@ class _Frame:
                 assign(result, _required(machine().callback(context, *operands)))
 
     def launch(self, launch: p.Launch) -> None:
-        # Each kernel gets the team of the whole launch, so that sums are split, and round, as in compiled mode.
+        # Each kernel gets the team of the whole launch, so that it takes as long as in compiled mode.
         sizes = self.read_all((launch.work, launch.private_bytes, launch.shared_bytes))
         for kernel in launch.kernels:
             kernel_words = _array(self.read_all(kernel.words))

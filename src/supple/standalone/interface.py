@@ -32,9 +32,8 @@ from supple.native.abi import (
 )
 from supple.native.builder import I8, I32, I64, NULL, PTR, VOID, Module, Type, Value, constant, symbol
 from supple.native.dlpack import DATA_TYPES, Legacy, View, fill_view
-from supple.native.launch import MAX_THREADS
 from supple.native.routines import Body, Global, routine
-from supple.native.state import Setting, set_error, settings
+from supple.native.state import MAX_THREADS, Setting, set_error, settings
 from supple.runtime.emit import function_symbol
 from supple.standalone.cpu_check import architecture_of, baseline_attributes, emit_check
 from supple.standalone.elf import PLACEHOLDER
@@ -123,10 +122,12 @@ def _start(f: Body) -> None:
 
 @routine(VOID, I64)
 def _use_threads(f: Body, wanted: Value) -> None:
-    """Without a positive count: `SUPPLE_NUM_THREADS`, or else the CPUs that the process may run on."""
-    count, text = f.variable(wanted), f.call("getenv", PTR, f.module.string("SUPPLE_NUM_THREADS"))
-    with f.if_(f.and_(f.compare("sle", wanted, 0), f.differ(text, 0))):
-        count.set(f.call("atol", I64, text))
+    """Without a positive count: what the environment asks for, or else the CPUs that the process may run on."""
+    count = f.variable(wanted)
+    for variable in ("SUPPLE_NUM_THREADS", "OMP_NUM_THREADS"):
+        text = f.call("getenv", PTR, f.module.string(variable))
+        with f.if_(f.and_(f.compare("sle", count.get(), 0), f.differ(text, 0))):
+            count.set(f.call("atol", I64, text))
     with f.if_(f.compare("sle", count.get(), 0)):
         mask = f.alloca(I64, _AFFINITY_WORDS)
         count.set(0)

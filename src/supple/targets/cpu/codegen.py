@@ -1,24 +1,24 @@
 """Turns kernels into object code.
 
-Every thread of a team runs a kernel. Its outermost parallel loops are cut into tasks that the threads claim. Any other
-statement that writes shared memory runs on the first thread alone, and the rest run on all. A barrier stands wherever
-one thread's accesses might meet another's. A kernel that is not marked "scheduled" runs in order on one thread, since
-its arguments may overlap.
+The calling thread runs a kernel. The body of each outermost parallel loop becomes a task: a function of a range of
+steps, which gets the values that it needs in an array, and which the team's threads run. A kernel that is not marked
+"scheduled" runs in order on one thread, since its arguments may overlap. So that the host can interrupt a kernel,
+every `while` polls it, and so does the outermost loop of a serial nest.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from itertools import accumulate
 
-from supple import dtypes
-from supple.arith import Symbol
+from supple import arith, dtypes
+from supple.arith import Dim, Symbol
 from supple.errors import UnsupportedError
 from supple.kernel import cost
 from supple.kernel.bounds import check_bounds
-from supple.kernel.expr import Apply, Buffer, Expr, Index, Lane, Var
+from supple.kernel.expr import Apply, Buffer, Expr, Index, Lane, Load, Storage, Var
 from supple.kernel.reduction import lower_stages
 from supple.kernel.stmt import Allocate, Body, Evaluate, For, If, Kernel, Let, Prefetch, Stmt, Store, While
 from supple.kernel.vector_math import expand
@@ -26,23 +26,25 @@ from supple.kernel.vectorize import vectorize
 from supple.kernel.walk import (
     bodies,
     expressions,
-    loads,
+    free_symbols,
     map_expressions,
     native_params,
     read_buffers,
     rewrite,
     statements,
+    subexpressions,
+    with_bodies,
     written_buffers,
 )
 from supple.native import abi, jit
-from supple.native.builder import F32, F64, I32, I64, PTR, VOID, Function, Module, Value, constant
+from supple.native.builder import F32, F64, I8, I32, I64, PTR, VOID, Function, Module, Type, Value, constant
 from supple.runtime.cpus import usable_cpus
 from supple.targets.cpu.emit_expr import ExprEmitter, memory_type, register_type
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.motion import KernelFunction
 
-_TASK_CYCLES = 4000  # enough to hide the cost of claiming a task
-_TASKS_PER_THREAD = 48
+_CYCLES_PER_POLL = 1 << 18
+_TASK_PARAMETERS = (PTR, PTR, PTR, I64, I64)
 _MOST_COPIES = 1024
 _LINES_PER_OBJECT = 1000  # enough to hide the cost of setting LLVM up
 
@@ -73,39 +75,72 @@ def _emit_kernel(module: Module, name: str, kernel: Kernel, cpu: CPU) -> None:
     params = native_params(kernel)
     private, shared, _ = cost.scratch_layout(kernel)
     scheduled = bool(kernel.attrs.get("scheduled"))
-    bits = cpu.lanes * 32
-    attributes = [f'"min-legal-vector-width"="{bits}"', f'"prefer-vector-width"="{bits}"']
-
-    # The body is a function of its own because only parameters can be declared free of aliases.
-    buffer_type = (PTR, "noalias" if scheduled else "")
-    types = [buffer_type if isinstance(param, Buffer) else I64 for param in params]
     body = lower_stages(check_bounds(kernel)).body
     body = vectorize(body, cpu.lanes if scheduled else 1)
     body = map_expressions(body, lambda value: rewrite(value, lambda node: expand(node, cpu.converts_float16)))
-    written = written_buffers(body)
-    f = KernelFunction(module, f"{name}.body", [PTR, (PTR, "noalias"), *types], ["noinline", *attributes], written)
-    member, private_memory, *words = f.parameters
-    emitter = _StmtEmitter(f, member, cpu, may_overlap=not scheduled)
-    emitter.outputs = set(kernel.buffers).intersection(written)
-    for param, word in zip(params, words, strict=True):
+    outputs = set(kernel.buffers).intersection(written_buffers(body))
+    plan = _Plan(module, name, cpu, scheduled, scheduled and _can_share(body), private, outputs)
+
+    entry = module.function(name, VOID, [PTR, PTR], attributes=plan.attributes)
+    team, words = entry.parameters
+    scratch = entry.load(PTR, entry.gep(team, abi.Team.PRIVATE * abi.WORD))
+    types = [PTR if isinstance(param, Buffer) else I64 for param in params]
+    emitter, (scratch, *arguments) = plan.enter(entry, name, body, [scratch, *_unpack(entry, words, types)])
+    f = emitter.f
+    for param, word in zip(params, arguments, strict=True):
         emitter.names[param] = _scalar(f, word, param.dtype) if isinstance(param, Var) else word
     for buffer, offset in private.items():
-        emitter.names[buffer] = f.gep(private_memory, emitter.index(offset))
+        emitter.names[buffer] = f.gep(scratch, emitter.index(offset))
     for buffer, offset in shared.items():
-        emitter.names[buffer] = f.gep(emitter.member_field(abi.Member.SHARED, PTR), emitter.index(offset))
+        emitter.names[buffer] = f.gep(emitter.team_field(abi.Team.SHARED, PTR), emitter.index(offset))
+    emitter.outer(body, polls=True)
 
-    if scheduled and _can_share(body):
-        emitter.team(body, None)
-    else:
-        with emitter.first_member(body):
-            emitter.body(body)
-    f.ret(0)
 
-    entry = module.function(name, I32, [PTR, PTR], attributes=attributes)
-    member, table = entry.parameters
-    arguments = [entry.load(word.type, entry.gep(table, at * abi.WORD)) for at, word in enumerate(words)]
-    scratch = entry.load(PTR, entry.gep(member, abi.Member.PRIVATE * abi.WORD))
-    entry.ret(entry.call(f.address, I32, member, scratch, *arguments))
+@dataclass
+class _Plan:
+    """What the functions of one kernel have in common."""
+
+    module: Module
+    name: str
+    cpu: CPU
+    is_scheduled: bool
+    shares_loops: bool
+    private: Mapping[Buffer, Dim]  # offsets in each thread's scratch memory
+    outputs: Collection[Buffer]
+    tasks: int = 0
+
+    @property
+    def attributes(self) -> list[str]:
+        bits = self.cpu.lanes * 32
+        return [f'"min-legal-vector-width"="{bits}"', f'"prefer-vector-width"="{bits}"']
+
+    def enter(self, entry: Function, name: str, body: Body, values: list[Value]) -> tuple[_StmtEmitter, list[Value]]:
+        """Ends `entry` with a call of a new function for `body`. Gives its emitter, and `values` as it sees them.
+
+        The body is a function of its own because only parameters can be declared free of aliases.
+        """
+        types = [(x.type, "noalias" if x.type == PTR and self.is_scheduled else "") for x in values]
+        attributes = ["noinline", *self.attributes]
+        f = KernelFunction(self.module, f"{name}.body", [PTR, *types], attributes, written_buffers(body))
+        entry.call(f.address, VOID, entry.parameters[0], *values)
+        return _StmtEmitter(f, self), f.parameters[1:]
+
+
+def _offsets(types: Sequence[Type]) -> list[int]:
+    """Where values lie in an array of words, in bytes, and then its size."""
+    return [0, *accumulate(arith.round_up(-(-x.bits * x.lanes // 8), abi.WORD) for x in types)]
+
+
+def _unpack(f: Function, words: Value, types: Sequence[Type]) -> list[Value]:
+    return [f.load(type_, f.gep(words, at), abi.WORD) for type_, at in zip(types, _offsets(types), strict=False)]
+
+
+def _pack(f: Function, values: Sequence[Value]) -> Value:
+    *offsets, size = _offsets([value.type for value in values])
+    words = f.alloca(I8, size, abi.ALIGNMENT)
+    for value, at in zip(values, offsets, strict=True):
+        f.store(value, f.gep(words, at), abi.WORD)
+    return words
 
 
 def _scalar(f: Function, word: Value, dtype: str) -> Value:
@@ -125,98 +160,108 @@ def _leading_lanes(mask: Expr | None) -> int | None:
 
 
 def _is_parallel(stmt: Stmt) -> bool:
-    return any(isinstance(inner, For) and inner.kind == "parallel" for inner in statements((stmt,)))
+    return isinstance(stmt, For) and stmt.kind == "parallel"
 
 
-def _writes_shared(stmt: Stmt) -> bool:
-    return any(buffer.scope == "global" for buffer in written_buffers((stmt,)))
+def _is_nest(stmt: Stmt) -> bool:
+    """Whether it is a counted loop around others, which may take far longer than a pass over memory."""
+    is_counted = isinstance(stmt, For) and stmt.kind != "unrolled"
+    return is_counted and any(isinstance(inner, For | While) for inner in statements(bodies(stmt)[0]))
 
 
 def _can_share(body: Body) -> bool:
-    """Whether a team helps, and each thread's own buffers stay the same in all threads wherever that matters."""
-    if not any(map(_is_parallel, body)):
-        return False
-    units: list[Stmt] = []
+    """Whether the threads can have copies of their own of the buffers that tasks write, other than global ones."""
+    loops: list[Stmt] = []
+    serial: list[Stmt] = []
     pending = list(body)
     while pending:
-        stmt = pending.pop()
-        if _is_parallel(stmt) and not (isinstance(stmt, For) and stmt.kind == "parallel"):
-            units += map(Evaluate, expressions(stmt))
-            pending += [inner for block in bodies(stmt) for inner in block]
+        if _is_parallel(stmt := pending.pop()):
+            loops.append(stmt)
         else:
-            units.append(stmt)
-    for unit in units:
-        if _writes_shared(unit) or _is_parallel(unit):
-            diverging = {buffer for buffer in written_buffers((unit,)) if buffer.scope == "local"}
-            others = tuple(other for other in units if other is not unit)
-            if not diverging.isdisjoint(read_buffers(others)):
-                return False
+            serial.append(with_bodies(stmt, lambda _: ()))
+            pending += [inner for block in bodies(stmt) for inner in block]
+    touched = {*read_buffers(tuple(serial)), *written_buffers(tuple(serial))}
+    for loop in loops:
+        own = {buffer for buffer in written_buffers((loop,)) if buffer.scope != "global"}
+        others = tuple(other for other in loops if other is not loop)
+        if own & touched or any(buffer.scope == "local" for buffer in own.intersection(read_buffers(others))):
+            return False
     return True
 
 
-_Access = Literal["first", "all"] | None  # who has touched memory since the last barrier
+def _inputs(loop: For) -> list[Storage | Var]:
+    """The buffers and variables that the steps of a loop use, and do not define."""
+    inner = list(statements(loop.body))
+    nodes = list(subexpressions(*(value for stmt in inner for value in expressions(stmt))))
+    used: list[Storage | Var] = [stmt.buffer for stmt in inner if isinstance(stmt, Store | Prefetch)]
+    used += [node.buffer if isinstance(node, Load) else node for node in nodes if isinstance(node, Load | Var)]
+    defined = {x.name if isinstance(x, Let) else x.buffer for x in inner if isinstance(x, Let | Allocate)}
+    return [name for name in dict.fromkeys(used) if name not in defined]
 
 
 class _StmtEmitter(ExprEmitter):
     copies = 1  # of the current statement, that the unrolled loops around it make
-    outputs: Collection[Buffer] = ()
 
-    @contextmanager
-    def first_member(self, body: Body) -> Iterator[None]:
-        is_first = self.f.compare("eq", self.member_field(abi.Member.INDEX, I64), 0)
-        with self.f.if_(is_first), self.f.region(written_buffers(body)):
-            yield
+    def __init__(self, f: KernelFunction, plan: _Plan) -> None:
+        super().__init__(f, f.parameters[0], plan.cpu, may_overlap=not plan.is_scheduled)
+        self.plan = plan
 
-    def team(self, body: Body, pending: _Access) -> _Access:
-        """Emits statements that the whole team reaches."""
+    def outer(self, body: Body, polls: bool) -> None:
+        """Emits statements outside any task. With `polls`, no loop around them polls the host yet."""
         for stmt in body:
-            if isinstance(stmt, For) and stmt.kind == "parallel":
-                self._barrier(pending)
+            if self.plan.shares_loops and isinstance(stmt, For) and _is_parallel(stmt):
                 self._parallel(stmt)
-                pending = "all"
-            elif isinstance(stmt, If) and _is_parallel(stmt) and not loads(stmt.condition):
-                self._control(stmt, partial(self.team, pending=pending))
-                pending = "all"
-            elif _is_parallel(stmt):
-                self._barrier(pending)
-                self._control(stmt, lambda inner: self._barrier(self.team(inner, "all")))
-                pending = "all"
-            elif _writes_shared(stmt):
-                self._barrier(None if pending == "first" else pending)
-                with self.first_member((stmt,)):
-                    self.body((stmt,))
-                pending = "first"
+            elif isinstance(stmt, While) or (polls and _is_nest(stmt)):
+                self._polled(stmt, partial(self.outer, polls=False))
+            elif isinstance(stmt, If) or any(map(_is_parallel, statements((stmt,)))):
+                self._control(stmt, partial(self.outer, polls=polls))
             else:
-                if read_buffers((stmt,)):
-                    self._barrier(pending)
-                    pending = "all"
                 self.body((stmt,))
-        return pending
 
-    def _barrier(self, pending: _Access) -> None:
-        if pending:
-            failed = self.f.call(self.member_field(abi.Member.BARRIER, PTR), I32, self.member)
-            with self.f.if_(self.f.compare("ne", failed, 0), likely=False):
-                self.f.ret(1)
+    def _polled(self, loop: Stmt, emit: Callable[[Body], object]) -> None:
+        f, spent = self.f, self.f.variable(0)
+
+        def step(body: Body) -> None:
+            spent.set(f.add(spent.get(), f.intrinsic("smax", self.index(cost.cycles(body)), 1)))
+            with f.if_(f.compare("ugt", spent.get(), _CYCLES_PER_POLL), likely=False), f.region():
+                spent.set(0)
+                self._call(abi.Team.POLL)
+            emit(body)
+
+        self._control(loop, step)
+
+    def _call(self, service: abi.Team, *arguments: Value) -> None:
+        failed = self.f.call(self.team_field(service, PTR), I32, self.team, *arguments)
+        with self.f.if_(self.f.compare("ne", failed, 0), likely=False):
+            self.f.ret()
 
     def _parallel(self, loop: For) -> None:
-        f = self.f
-        start, extent = self.index(loop.index.start or 0), self.index(loop.index.extent)
-        team = self.member_field(abi.Member.TEAM_SIZE, I64)
-        most = f.intrinsic("smin", extent, f.select(f.compare("eq", team, 1), 1, f.mul(team, _TASKS_PER_THREAD)))
-        worthwhile = self.index(cost.cycles((loop,)) // _TASK_CYCLES)
-        tasks = f.intrinsic("smax", f.intrinsic("smin", worthwhile, most), 1)
-        claim, claimed = self.member_field(abi.Member.CLAIM, PTR), f.variable(0)
+        plan, written = self.plan, written_buffers(loop.body)
+        inputs = _inputs(loop)
+        # Each thread has its own copy of these. It reads the caller's copy of any other buffer.
+        own = [x for x in written if x.scope != "global" and x in inputs]
+        allocated = [stmt.buffer for stmt in statements(loop.body) if isinstance(stmt, Allocate)]
+        offsets = {buffer: plan.private[buffer] for buffer in (*own, *allocated) if buffer in plan.private}
+        symbols = dict.fromkeys([*free_symbols((loop,)), *arith.symbols_of(offsets.values())])
+        names = [*(x for x in inputs if x not in own), *symbols]
+        values = [self.names[name] for name in names]
 
-        def next_task() -> Value:
-            claimed.set(f.call(claim, I64, self.member, tasks))
-            return f.compare("sge", claimed.get(), 0)
+        plan.tasks += 1
+        name = f"{plan.name}.task{plan.tasks}"
+        entry = plan.module.function(name, VOID, _TASK_PARAMETERS, linkage="internal", attributes=plan.attributes)
+        _, words, *given = entry.parameters
+        given += _unpack(entry, words, [value.type for value in values])
+        task, (scratch, first, end, *arguments) = plan.enter(entry, name, loop.body, given)
+        task.names.update(zip(names, arguments, strict=True))
+        task.names.update({buffer: task.f.gep(scratch, task.index(offset)) for buffer, offset in offsets.items()})
+        task.body(tuple(map(Allocate, own)))
+        start = task.index(loop.index.start or 0)
+        with task.f.loop(task.f.add(start, first), task.f.add(start, end), written, False) as task.names[loop.index]:
+            task.body(loop.body)
 
-        written = written_buffers(loop.body)
-        with f.region(written), f.while_(next_task):
-            first, last = (f.binary("sdiv", f.mul(f.add(claimed.get(), end), extent), tasks) for end in (0, 1))
-            with f.loop(f.add(start, first), f.add(start, last), written, may_be_empty=True) as self.names[loop.index]:
-                self.body(loop.body)
+        sizes = self.index(loop.index.extent), self.index(cost.cycles((loop,)))
+        self._call(abi.Team.PARALLEL, entry.address, _pack(self.f, values), *sizes)
+        self.f.mark_check()
 
     def body(self, body: Body) -> None:
         """Emits statements that one thread runs by itself."""
@@ -231,7 +276,9 @@ class _StmtEmitter(ExprEmitter):
                         self.body(inner)
                     self.unrolled.pop(index, None)
                     self.copies //= max(stop - start, 1)
-                case For() | While() | If():
+                case While():
+                    self._polled(stmt, self.body)
+                case For() | If():
                     self._control(stmt, self.body)
                 case Store(buffer, (offset,), value, mask):
                     known = self.values(*expressions(stmt)[isinstance(offset, Index) :])
@@ -253,7 +300,7 @@ class _StmtEmitter(ExprEmitter):
                 case Prefetch(buffer, offset):
                     pointer = self.address(buffer, offset, {} if isinstance(offset, Index) else self.values(offset))
                     # A line that will be written must also be taken from the cores that have read it.
-                    hints = buffer in self.outputs, 2, 1
+                    hints = buffer in self.plan.outputs, 2, 1
                     f.call("llvm.prefetch.p0", VOID, pointer, *(constant(I32, hint) for hint in hints))
 
     def _may_unroll(self, steps: int) -> bool:

@@ -60,14 +60,14 @@ def _operands(node: Expr) -> tuple[Expr, ...]:
 class ExprEmitter:
     """Emits into `f`. `names` holds the address of each buffer, and the value of each symbol and variable."""
 
-    def __init__(self, f: KernelFunction, member: Value, cpu: CPU, may_overlap: bool) -> None:
-        self.f, self.member, self.cpu, self.may_overlap = f, member, cpu, may_overlap
+    def __init__(self, f: KernelFunction, team: Value, cpu: CPU, may_overlap: bool) -> None:
+        self.f, self.team, self.cpu, self.may_overlap = f, team, cpu, may_overlap
         self.names: dict[Hashable, Value] = {}
         self.unrolled: dict[Symbol, int] = {}
         self._orders: dict[tuple[Expr, ...], list[Expr]] = {}  # each copy of an unrolled loop asks again
 
-    def member_field(self, field: abi.Member, type_: Type) -> Value:
-        return self.f.load(type_, self.f.gep(self.member, field * abi.WORD))
+    def team_field(self, field: abi.Team, type_: Type) -> Value:
+        return self.f.load(type_, self.f.gep(self.team, field * abi.WORD))
 
     def widen(self, value: Value, lanes: int) -> Value:
         return value if value.type.lanes == lanes else self.f.splat(value, lanes)
@@ -265,8 +265,8 @@ class ExprEmitter:
             details = [known[x] if x.lanes == 1 else f.extract(known[x], first) for x in node.details]
             template = "{int}".join(map(abi.escape, node.message.split("{}", len(details))))
             arguments: list[Value | int] = [_ERRORS[node.error], f.module.string(template), *details, 0, 0]
-            f.call(self.member_field(abi.Member.FAIL, PTR), VOID, self.member, *arguments[:4])
-            f.ret(0)
+            f.call(self.team_field(abi.Team.FAIL, PTR), VOID, self.team, *arguments[:4])
+            f.ret()
         f.mark_check()
 
     # Arithmetic

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from supple.errors import SuppleValueError
 from supple.native import jit
+from supple.runtime.cpus import process_cpus
 from supple.target import Target
 
 _AVX = ("avx",)
@@ -108,7 +108,7 @@ class CPU:
             registers=32 if is_arm or bits == 512 or "avx512f" in enabled else 16,
             has_fma=is_arm or "fma" in enabled,
             converts_float16=is_arm or "f16c" in enabled,
-            cores=_integer(target, "num-cores", _cores()),
+            cores=_integer(target, "num-cores", len(process_cpus())),
             l1_bytes=caches[1],
             l2_bytes=caches[2],
         )
@@ -134,10 +134,6 @@ def _integer(target: Target, option: str, default: int) -> int:
     if text is not None and not (text.isdecimal() and len(text) < 6 and int(text) > 0):
         raise SuppleValueError(f"-{option} takes a positive integer, not {text!r}")
     return default if text is None else int(text)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache

@@ -15,7 +15,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from supple.native.builder import I32, I64, Function, Module, Type, Value
+from supple.native.builder import I64, VOID, Function, Module, Type, Value
 
 _REGISTER = re.compile(r"%v\d+")
 
@@ -41,7 +41,7 @@ class KernelFunction(Function):
         attributes: Sequence[str],
         written: Collection[Hashable],
     ) -> None:
-        super().__init__(module, name, I32, parameters, "internal", attributes)
+        super().__init__(module, name, VOID, parameters, "internal", attributes)
         self.known: dict[Hashable, Value] = {}
         self._regions = [_Region(written, None)]
         self._depths: dict[str, int] = {}

@@ -97,7 +97,7 @@ $(VENV)/.pocl: $(VENV)/.dev tools/install_pocl.py
 # What users install is at its lowest stated version. The tools of the tests are then as new as that allows.
 $(LOWEST_VENV)/.lowest: UV = $(@D)/bin/uv pip install --quiet --python $(@D) --constraint $(@D)/lowest.txt
 $(LOWEST_VENV)/.lowest: pyproject.toml tools/install_pocl.py
-	$(PYTHON) -m venv --clear $(@D)
+	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --disable-pip-version-check uv
 	$(@D)/bin/python tools/lowest_versions.py > $(@D)/lowest.txt
 	$(UV) --resolution lowest-direct --requirement pyproject.toml --extra cuda --extra llm --extra onnx --extra opencl

@@ -43,3 +43,12 @@ def check_every_pass(module: supple.Module, target: str = "llvm") -> supple.Modu
             error.add_note(f"at the pass {pass_name(step)}")
             raise
     return module
+
+
+def rules_of(executable) -> list[str]:
+    """The rule of each kernel, in order."""
+    return [kernel.rule for kernel in executable.explain().kernels]
+
+
+def methods_of(executable) -> set[str]:
+    return {method for kernel in executable.explain().kernels for method in kernel.methods}

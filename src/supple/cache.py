@@ -35,6 +35,7 @@ from supple.native.cache_folder import private_folder, reading, writing
 from supple.native.workers import Workers
 from supple.runtime.constants import ConstantMemory
 from supple.runtime.cpus import usable_cpus
+from supple.runtime.explanation import Explanation
 from supple.runtime.origin import bytes_of
 from supple.runtime.program import Program
 from supple.script.printer import to_script
@@ -56,6 +57,7 @@ class Artifact:
     kernels: int
     unrunnable: str | None
     needs: tuple[str, ...]
+    explanation: Explanation
 
 
 def _fingerprint() -> bytes:

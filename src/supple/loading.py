@@ -64,16 +64,10 @@ def module_of(origin: Origin) -> Module:
 def local_target(origin: Origin) -> Target:
     """The origin's target, less whatever of it names a processor that this machine does not have."""
     from supple.target import Target
-    from supple.targets.cpu.machine import CPU
+    from supple.targets import backend_for
 
     target = Target(origin.target)
-    if target.kind != "llvm":
-        return Target({name: value for name, value in target.options if name != "arch"} | {"kind": target.kind})
-    try:
-        cpu = CPU.from_target(target)
-    except SuppleError:  # the name of another machine's own processor
-        return Target()
-    return Target() if features.lacking(features.needs(cpu.triple, cpu.name, cpu.features, cpu.runs_here)) else target
+    return backend_for(target).localize(target)
 
 
 def _link(code: manifest.Code, origin: Origin) -> Executable:
@@ -82,7 +76,7 @@ def _link(code: manifest.Code, origin: Origin) -> Executable:
             Program(code.functions),
             code.objects,
             code.constants,
-            stats=Stats(code.kernels, code.workspace_bytes),
+            stats=Stats(code.kernels, code.workspace_bytes, explanation=code.explanation),
             variants={name: partial(_variant, origin, name) for name in code.overlapping},
             needs=code.needs,
             origin=origin,
@@ -101,6 +95,6 @@ def _compile_again(origin: Origin, mode: Mode) -> Executable:
 
 
 def _variant(origin: Origin, name: str, positions: tuple[int, ...]) -> Callable[..., Any]:
-    from supple.compiler import compile_indirect
+    from supple.build import compile_indirect
 
     return compile_indirect(name, module_of(origin).kernels[name], local_target(origin), positions)

@@ -8,9 +8,17 @@ from typing import Any, TypeAlias
 
 from supple.errors import SuppleTypeError, SuppleValueError
 
-# DLPack's device type for each kind that a program may name. Not every kind has a back end.
+# DLPack's device type for each kind that a program may name. Not every kind has a back end, and one may add its own.
 DEVICE_TYPES = {"llvm": 1, "cuda": 2, "opencl": 4, "vulkan": 7, "metal": 8, "rocm": 10, "webgpu": 15}
 _ALIASES = {"cpu": "llvm"}
+
+
+def _load_backend(kind: str) -> None:
+    """Imports the module that an installed package names for `kind`, which registers its back end."""
+    from importlib.metadata import entry_points  # which takes longer to import than all that loads a saved file
+
+    for entry in entry_points(group="supple.backends", name=kind):
+        entry.load()
 
 
 @dataclass(frozen=True, init=False)
@@ -38,6 +46,8 @@ class Target:
             raise SuppleTypeError(f"a target is a string or a dict, not {type(target).__name__}")
         kind, stated_host = str(options.pop("kind", "")), options.pop("host", None)
         if _ALIASES.get(kind, kind) not in DEVICE_TYPES:
+            _load_backend(kind)
+        if _ALIASES.get(kind, kind) not in DEVICE_TYPES:
             raise SuppleValueError(
                 f"unknown target {kind!r}; the known ones are {', '.join([*DEVICE_TYPES, *_ALIASES])}"
             )
@@ -49,6 +59,11 @@ class Target:
         object.__setattr__(self, "kind", _ALIASES.get(kind, kind))
         object.__setattr__(self, "options", tuple(sorted(texts.items())))
         object.__setattr__(self, "host", None if host is None else Target(host))
+
+    @property
+    def is_host(self) -> bool:
+        """Whether its tensors are in the CPU's memory."""
+        return DEVICE_TYPES[self.kind] == DEVICE_TYPES["llvm"]
 
     def option(self, name: str) -> str | None:
         return dict(self.options).get(name)

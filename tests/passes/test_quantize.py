@@ -6,6 +6,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import supple
+from supple.formats.int8 import Int8
 from supple.ir.expr import Constant
 from supple.ir.walk import leaves
 from supple.passes.quantize import quantize_weights
@@ -37,7 +38,7 @@ def test_each_form_of_product_is_exact_for_weights_that_int8_can_hold():
         return F.linear(hidden, second, bias), hidden @ by_input, torch.addmm(bias, hidden, narrow.float().T)
 
     module = supple.from_torch(model, (normal(5, 96),), dynamic_shapes=({0: Dim("rows")},))
-    assert matrix_dtypes(quantize_weights(module)) == {"int8"}
+    assert matrix_dtypes(quantize_weights(module, Int8())) == {"int8"}
     executable = supple.compile(module, quantize="int8")
     for rows in (0, 1, 3, 29):
         assert_close(tuple(executable(normal(rows, 96))), model(normal(rows, 96)), rtol=1e-5, atol=1e-4)
@@ -58,7 +59,7 @@ def test_a_tied_embedding_reads_the_rounded_table():
     def model(tokens):
         return F.linear(F.embedding(tokens, table), table)
 
-    module = quantize_weights(supple.from_torch(model, (tokens,)))
+    module = quantize_weights(supple.from_torch(model, (tokens,)), Int8())
     assert matrix_dtypes(module) == {"int8"}
     check_every_pass(module)
     assert_close(supple.compile(module)(tokens), model(tokens))
@@ -71,4 +72,4 @@ def test_a_tied_embedding_reads_the_rounded_table():
 )
 def test_other_weights_are_left_alone(weight):
     module = supple.from_torch(lambda x: F.linear(x, weight), (weight[:2].clone(),))
-    assert quantize_weights(module) is module
+    assert quantize_weights(module, Int8()) is module

@@ -75,7 +75,7 @@ def interface() -> Iterator[str]:
     """What `docs/api.md` and `docs/cli.md` list. The operators are in `stored`."""
     from supple import differences, profiling
     from supple.frontends.torch.backend import Options
-    from supple.passes.rewrite_calls import CallSite
+    from supple.passes.rewrite import CallSite
     from supple.runtime.executable import Executable, Stats
     from supple.runtime.tensor import Device
     from supple.standalone.interface import FUNCTIONS

@@ -56,7 +56,7 @@ def bench(
     arrays = examples_for(model.module, inputs or [], sizes or []).arrays
     call = model.executable().bind_flat("main", list(arrays.values()))
     # A GPU's work is done only once its results have been fetched.
-    engines = {"supple": call if model.target.kind == "llvm" else lambda: list(named_results(call()))}
+    engines = {"supple": call if model.target.is_host else lambda: list(named_results(call()))}
     results = [array for _, array in named_results(call())]
     data: dict[str, Any] = {"inputs": {name: describe(x) for name, x in arrays.items()}, "threads": get_num_threads()}
     if not model.is_saved and path.suffix.lower() == ".onnx" and importlib.util.find_spec(_PEER):
@@ -69,7 +69,7 @@ def bench(
     with working("Timing"):
         data["latency"] = _take_turns(engines, seconds)
     kernels = None
-    if profile and model.target.kind == "llvm":
+    if profile and model.target.is_host:
         with working("Profiling the kernels"):
             kernels = supple.profile(with_flat_inputs(model.module), list(arrays.values()), target=model.target)
     if as_json:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from supple.cli.models import Model, ModelPath, TargetText
-from supple.cli.output import AsJSON, show, show_json, show_table, size_text, working
+from supple.cli.output import AsJSON, show, show_json, size_text, working
 
 if TYPE_CHECKING:
-    from supple.ir.module import Module
     from supple.passes.base import Pass
+    from supple.runtime.explanation import Explanation
 
 
 def inspect(
@@ -27,7 +27,7 @@ def inspect(
     target: TargetText = None,
     as_json: AsJSON = False,
 ) -> None:
-    """Show a model's signature and kernels, or its module after a stage.
+    """Show a model's signature, its kernels and their rules, or its module after a stage.
 
     \b
     Examples:
@@ -35,6 +35,7 @@ def inspect(
       supple inspect model.onnx --after legalize
       supple inspect model.onnx --after fuse_ops
     """
+    from supple.lowering.explain import explain
     from supple.pipeline import Sequential
 
     model = Model(path, target)
@@ -46,9 +47,11 @@ def inspect(
     elif after is not None:
         show(result.script().rstrip())
     elif as_json:
-        show_json(_summary(model, result))
+        show_json(_summary(model, explain(result)))
     else:
-        _show(_summary(model, result))
+        explanation = explain(result)
+        _show(_summary(model, explanation))
+        show(str(explanation))
 
 
 def _passes_through(model: Model, last: str) -> list[Pass]:
@@ -67,15 +70,13 @@ def _passes_through(model: Model, last: str) -> list[Pass]:
     raise typer.BadParameter(f"{last!r} is none of {', '.join(prefixes)}", param_hint="--after")
 
 
-def _summary(model: Model, final: Module) -> dict[str, Any]:
+def _summary(model: Model, explanation: Explanation) -> dict[str, Any]:
     from supple.cli.examples import parameters_of
-    from supple.cli.trace import kernel_calls
     from supple.ir.json import save_detached
 
     module = model.module
     weights: list[Any] = []
     save_detached(module, weights)
-    calls = Counter(name for function in final.graph_functions.values() for name in kernel_calls(function))
     functions = {
         name: {
             "parameters": {name: str(type_) for name, type_ in parameters_of(module, name).items()},
@@ -84,15 +85,11 @@ def _summary(model: Model, final: Module) -> dict[str, Any]:
         for name, function in module.functions.items()
         if not function.private
     }
-    kernels = {
-        name: {"calls": calls[name], "operators": list(kernel.attrs.get("operators", ()))}
-        for name, kernel in final.kernels.items()
-    }
     return {
         "target": str(model.target),
         "weight_bytes": sum(array.nbytes for array in weights),
         "functions": functions,
-        "kernels": kernels,
+        "kernels": {kernel.name: asdict(kernel) for kernel in explanation.kernels},
     }
 
 
@@ -102,5 +99,3 @@ def _show(summary: dict[str, Any]) -> None:
         show(f"{name}({parameters}\n) -> {function['result']}\n")
     kernels = summary["kernels"]
     show(f"{size_text(summary['weight_bytes'])} of weights, and {len(kernels)} kernels for {summary['target']}\n")
-    rows = [(x["calls"], name, ", ".join(x["operators"])) for name, x in kernels.items()]
-    show_table([("calls", "kernel", "operators"), *rows], "><<")

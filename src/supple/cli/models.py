@@ -65,11 +65,10 @@ class Model:
     def target(self) -> Target:
         from supple.loading import local_target
         from supple.target import Target
-        from supple.targets.gpu.machine import completed
+        from supple.targets import backend_for
 
-        return completed(
-            local_target(self._origin) if self._origin and not self._target else Target(self._target or "llvm")
-        )
+        target = local_target(self._origin) if self._origin and not self._target else Target(self._target or "llvm")
+        return backend_for(target).complete(target)
 
     @property
     def is_lowered(self) -> bool:

@@ -43,7 +43,7 @@ def report(
     model, output = Model(path, target), output or path.with_suffix(".html")
     if os.path.exists(output) and output.samefile(path):
         raise SuppleValueError(f"{output} is the model itself: choose another output")
-    if model.target.kind != "llvm":
+    if not model.target.is_host:
         raise UnsupportedError(f"a report times kernels on the CPU, and the target is {model.target}")
     module = with_flat_inputs(model.module)
     examples = examples_for(model.module, inputs or [], sizes or [])

@@ -13,7 +13,6 @@ from typing import Any
 from supple.conditions import building
 from supple.errors import Location, SuppleTypeError, SuppleValueError
 from supple.ir.expr import (
-    OPERATORS,
     Binding,
     Block,
     Call,
@@ -24,19 +23,16 @@ from supple.ir.expr import (
     If,
     Invoke,
     MatchCast,
-    PrimValue,
-    Tuple,
     Var,
     as_expr,
 )
 from supple.ir.module import Module
 from supple.ir.relations import block_type, require_compatible, symbols_in
-from supple.ir.types import FuncType, TensorType, TupleType, Type
+from supple.ir.te_calls import te_call
+from supple.ir.types import FuncType, Type
 from supple.ir.verify import must_be_pure, require_purity
 from supple.ir.walk import blocks, operands, used_vars, with_operands
-from supple.kernel.proxies import unwrap, wrap
 from supple.kernel.stmt import Kernel
-from supple.kernel.tensor import Tensor, build_kernel
 from supple.nodes import Attrs, Names, post_order
 
 
@@ -170,43 +166,7 @@ class BlockBuilder:
 
     def emit_te(self, definition: Callable[..., Any], *args: Any, **kwargs: Any) -> Var:
         """Makes a kernel of `definition`, a function over `supple.te` tensors, and binds a call of it."""
-        if not callable(definition):
-            raise SuppleTypeError(f"emit_te takes a function, not {definition!r}")
-        inputs: dict[Expr, Tensor] = {}
-
-        def convert(value: Any) -> Any:
-            if isinstance(value, tuple | list):
-                return type(value)(map(convert, value))
-            if not isinstance(value, Expr):
-                return value
-            type_ = value.type
-            if isinstance(value, PrimValue):
-                return value.value
-            if not isinstance(type_, TensorType) or type_.shape is None or type_.dtype is None:
-                raise SuppleTypeError(f"emit_te takes tensors of known shape and dtype, not {type_}")
-            return inputs.setdefault(value, Tensor(type_.shape, type_.dtype))
-
-        hint = kwargs.pop("primfunc_name_hint", None) or getattr(
-            definition, "__name__", getattr(definition, "name", "")
-        )
-        named = {name: wrap(convert(value)) for name, value in kwargs.items()}
-        result = unwrap(definition(*wrap(convert(args)), **named))
-        outputs = list(result) if isinstance(result, tuple | list) else [result]
-        if not all(isinstance(output, Tensor) for output in outputs):
-            raise SuppleTypeError(f"the function given to emit_te must return tensors, not {result!r}")
-        kernel, requirements = build_kernel(list(inputs.values()), outputs)
-        for requirement in requirements:
-            self.emit(OPERATORS["builtin.check"].make(vars(requirement)))
-        # A user's rule may index anywhere, so its bounds are still to be proved.
-        callee = self.add_func(
-            Kernel(kernel.params, kernel.body, private=True), hint if hint.isidentifier() else "compute"
-        )
-        device = next((x.type.vdevice for x in inputs if isinstance(x.type, TensorType) and x.type.vdevice), None)
-        types = tuple(TensorType(output.shape, output.dtype, device) for output in outputs)
-        out_type = types[0] if isinstance(result, Tensor) else TupleType(types)
-        return self.emit(
-            OPERATORS["call_tir"](callee, Tuple(tuple(inputs)), out_type, kernel.params[len(kernel.buffers) :])
-        )
+        return te_call(definition, args, kwargs, self.add_func, self.emit)
 
     def emit_func_output(self, output: Any, params: Sequence[Var] | None = None) -> Global:
         """Ends the open function with its result."""

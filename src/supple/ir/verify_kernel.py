@@ -27,7 +27,7 @@ from supple.kernel.stmt import (
     TileProduct,
     While,
 )
-from supple.kernel.walk import bodies, expressions, loads, subexpressions
+from supple.kernel.walk import bodies, expressions, loads, subexpressions, symbols_in
 
 _Name = Storage | Symbol | Var
 
@@ -190,8 +190,10 @@ class _Verifier:
 def _verify_reduction(node: Reduce) -> None:
     if node.op not in get_args(Reduction):
         raise SuppleValueError(f"the reductions are {', '.join(get_args(Reduction))}, not {node.op!r:.40}")
-    if len(node.args) != (wanted := 2 if node.op == "softmax_mean" else 1):
-        raise SuppleTypeError(f"{node.op} takes {wanted} values, not {len(node.args)}")
+    if len(node.args) not in (wanted := (2, 3) if node.op == "softmax_mean" else (1,)):
+        raise SuppleTypeError(f"{node.op} takes {' or '.join(map(str, wanted))} values, not {len(node.args)}")
+    if loads(*node.args[2:]) or any(symbol.stop is not None for symbol in symbols_in(*node.args[2:])):
+        raise SuppleValueError(f"the third value of {node.op} may depend on sizes only")
     if len(set(node.axes)) != len(node.axes):
         raise SuppleValueError("an axis of a reduction is listed twice")
 

@@ -82,6 +82,18 @@ def split_axes(stage: Stage) -> Stage:
             return stage
 
 
+def split_summed(stage: Stage) -> Stage:
+    """`split_axes`, for the axes of the stage's reductions."""
+
+    def split(node: Expr) -> Expr:
+        if not isinstance(node, Reduce) or node.op != "sum":
+            return node
+        inner = split_axes(Stage(stage.buffer, node.axes, stage.indices, node.args[0]))
+        return Reduce(node.op, inner.axes, (inner.value,))
+
+    return replace(stage, value=rewrite(stage.value, split))
+
+
 def merge_axes(stage: Stage, group: Sequence[Symbol], name: str) -> tuple[Stage, Symbol]:
     """Puts one axis in place of `group`, which may be empty."""
     extents = [axis.extent for axis in group]

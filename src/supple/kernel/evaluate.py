@@ -121,7 +121,7 @@ def _reduce(node: Reduce, args: list[Array], over: list[int], extents: list[int]
             return np.expand_dims(getattr(rows, node.op)(-1), axes)
     weights = np.exp(values - values.max(axes, keepdims=True, initial=np.finfo(np.float64).min))
     total = weights.sum(axes, keepdims=True)
-    return (weights * args[1]).sum(axes, keepdims=True) / np.where(total == 0, 1, total)
+    return (weights * args[1]).sum(axes, keepdims=True) * np.where(total == 0, args[2] if args[2:] else 0, 1 / total)
 
 
 def evaluate_kernel(kernel: Kernel, inputs: Sequence[Array]) -> list[Array]:

@@ -20,6 +20,7 @@ from supple.nodes import Interned, lazy, post_order
 Scope: TypeAlias = Literal["global", "thread", "local", "shared"]
 ErrorKind: TypeAlias = Literal["ValueError", "IndexError", "ZeroDivisionError"]
 OPERANDS = attrgetter("operands")
+_RESULT_DTYPES = {**dict.fromkeys(("eq", "ne", "lt", "le"), "bool"), "word2": "int32", "word4": "int32"}
 
 
 class Storage:
@@ -231,11 +232,22 @@ class Load(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Cast(_Typed):
-    """A conversion by value, as PyTorch does it; or, if `bitwise`, the same bits read as a dtype of the same size."""
+    """A conversion by value, as PyTorch does it; or, if `bitwise`, the same bits read as a dtype of the same size.
+
+    On the way to machine code, the bits of several lanes may be read as one.
+    """
 
     value: Expr
     type: str
     bitwise: bool = False
+
+    @lazy
+    def lanes(self) -> int:
+        return (
+            self.value.lanes * dtypes.BITS[self.value.dtype] // dtypes.BITS[self.type]
+            if self.bitwise
+            else self.value.lanes
+        )
 
     @property
     def operands(self) -> tuple[Expr, ...]:
@@ -251,7 +263,7 @@ class Apply(Expr):
 
     @lazy
     def dtype(self) -> str:
-        return "bool" if self.op in ("eq", "ne", "lt", "le") else self.args[-1].dtype
+        return _RESULT_DTYPES.get(self.op) or self.args[-1].dtype
 
     @property
     def operands(self) -> tuple[Expr, ...]:
@@ -288,8 +300,8 @@ class Reduce(Expr):
     """A reduction over `axes`. It occurs only in a `Stage`.
 
     "max" and "min" propagate NaN. "argmax" and "argmin" give the row-major position of the first extreme, where NaN
-    counts as the extreme. "softmax_mean" takes a logit and a value, and weighs the values by the softmax of the logits,
-    or gives 0 where every logit is -inf: attention is this one reduction.
+    counts as the extreme. "softmax_mean" takes a logit and a value, and weighs the values by the softmax of the logits:
+    attention is this one reduction. Where every logit is -inf it gives 0, or its third value, which is 0 or NaN.
     """
 
     op: Reduction

@@ -17,11 +17,16 @@ class Loops:
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self.names = Names(taken)
+        self.methods: list[str] = []
         self._open: list[list[Stmt]] = [[]]
 
     def finish(self) -> Body:
         (body,) = self._open
         return tuple(body)
+
+    def note(self, method: str) -> None:
+        """Records a method that the loops make use of, for `explain`."""
+        self.methods.append(method)
 
     def emit(self, *stmts: Stmt) -> None:
         self._open[-1] += stmts

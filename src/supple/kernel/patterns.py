@@ -6,31 +6,17 @@ from dataclasses import dataclass
 
 from supple import dtypes
 from supple.arith import Symbol
-from supple.kernel.expr import Apply, Cast, Expr, Load, Reduce
+from supple.kernel.expr import Expr, Load, Reduce
+from supple.kernel.operands import Operand, dot_operands
 from supple.kernel.stmt import Stage
-from supple.kernel.walk import index_dims, reductions, symbols_in
+from supple.kernel.walk import reductions, symbols_in
 
 
-def operand_load(factor: Expr) -> Load | None:
-    """The load that a factor consists of, perhaps under a cast."""
-    inner = factor.value if isinstance(factor, Cast) and not factor.bitwise else factor
-    return inner if isinstance(inner, Load) and index_dims(inner.indices) is not None else None
+@dataclass(frozen=True)
+class Declined:
+    """Why something that looks like the case for a fast algorithm does not get it. Users read the `reason`."""
 
-
-def dot_factors(node: Reduce) -> tuple[Expr, Expr] | None:
-    """The two factors, if `node` sums the products of two operands."""
-    match node:
-        case Reduce("sum", (_, *_), (Apply("mul", (left, right)),)) if None not in map(operand_load, (left, right)):
-            return left, right
-    return None
-
-
-def without_scale(node: Reduce) -> tuple[Reduce, Expr | None]:
-    """Takes the last factor out of `sum((a * b) * scale)`, the form of a product with quantised weights."""
-    match node:
-        case Reduce("sum", axes, (Apply("mul", (Apply("mul") as product, scale)),)) if operand_load(scale) is not None:
-            return Reduce("sum", axes, (product,)), scale
-    return node, None
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -42,31 +28,28 @@ class Contraction:
     """
 
     product: Reduce
-    left: Expr
-    right: Expr
+    left: Operand
+    right: Operand
     batch: tuple[Symbol, ...]
     rows: tuple[Symbol, ...]
     columns: tuple[Symbol, ...]
-    scale: Expr | None = None  # a further factor that belongs with `right`
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.left, self.right
 
     @staticmethod
-    def match(stage: Stage, swapped: bool = False, scaled: bool = False) -> Contraction | None:
-        """With `swapped` the factors change sides. Only with `scaled` may there be a `scale`."""
+    def match(stage: Stage, swapped: bool = False) -> Contraction | None:
+        """With `swapped` the operands change sides."""
         found = reductions(stage.value)
-        if len(found) != 1:
+        operands = dot_operands(found[0]) if len(found) == 1 else None
+        if operands is None or dtypes.is_half(found[0].dtype):
             return None
-        plain, scale = without_scale(found[0]) if scaled else (found[0], None)
-        factors = dot_factors(plain)
-        if factors is None or dtypes.is_half(factors[0].dtype):
-            return None
-        left, right = reversed(factors) if swapped else factors
-        in_left, in_right = symbols_in(left), symbols_in(right)
-        batch = tuple(axis for axis in stage.axes if axis in in_left and axis in in_right)
-        rows = tuple(axis for axis in stage.axes if axis not in in_right)
-        columns = tuple(axis for axis in stage.axes if axis in in_right and axis not in in_left)
-        if not (rows or columns) or (scale is not None and not (columns and symbols_in(scale) <= in_right)):
-            return None
-        return Contraction(found[0], left, right, batch, rows, columns, scale)
+        left, right = operands[::-1] if swapped else operands
+        batch = tuple(axis for axis in stage.axes if axis in left.symbols and axis in right.symbols)
+        rows = tuple(axis for axis in stage.axes if axis not in right.symbols)
+        columns = tuple(axis for axis in stage.axes if axis in right.symbols and axis not in left.symbols)
+        return Contraction(found[0], left, right, batch, rows, columns) if rows or columns else None
 
 
 @dataclass(frozen=True)
@@ -78,8 +61,9 @@ class Attention:
 
     mean: Reduce
     dot: Reduce
-    query: Expr
-    key: Expr
+    query: Operand
+    key: Operand
+    value: Operand
     batch: tuple[Symbol, ...]
     queries: tuple[Symbol, ...]
     features: tuple[Symbol, ...]
@@ -89,31 +73,35 @@ class Attention:
         return self.mean.args[0]
 
     @property
-    def value(self) -> Expr:
-        return self.mean.args[1]
+    def operands(self) -> tuple[Operand, ...]:
+        return self.query, self.key, self.value
 
     @staticmethod
     def match(stage: Stage) -> Attention | None:
         match reductions(stage.value):
-            case [Reduce("sum", (_,)) as dot, Reduce("softmax_mean", (position,), (logit, value)) as mean]:
-                factors = dot_factors(dot)
+            case [Reduce("sum", (_,)) as dot, Reduce("softmax_mean", (position,), (logit, weighed, *_)) as mean]:
+                operands, value = dot_operands(dot), Operand.match(weighed)
             case _:
                 return None
-        if factors is None or operand_load(value) is None or dtypes.is_half(mean.dtype) or dot.dtype != mean.dtype:
+        if operands is None or value is None or dtypes.is_half(mean.dtype) or dot.dtype != mean.dtype:
             return None
-        query, key = factors if position in symbols_in(factors[1]) else reversed(factors)
-        if position in symbols_in(query):
+        query, key = operands if position in operands[1].symbols else operands[::-1]
+        if position in query.symbols:
             return None
-        in_logit, shared = symbols_in(logit), symbols_in(key, value)
+        in_logit, shared = symbols_in(logit), key.symbols | value.symbols
         features = tuple(axis for axis in stage.axes if axis not in in_logit)
         queries = tuple(axis for axis in stage.axes if axis in in_logit and axis not in shared)
         batch = tuple(axis for axis in stage.axes if axis not in features + queries)
-        return Attention(mean, dot, query, key, batch, queries, features)
+        return Attention(mean, dot, query, key, value, batch, queries, features)
+
+
+def heavy_form(stage: Stage) -> Contraction | Attention | None:
+    """The form of a stage whose schedule takes the whole kernel."""
+    return Contraction.match(stage) or Attention.match(stage)
 
 
 def is_heavy(stage: Stage) -> bool:
-    """Whether the stage has a schedule that takes the whole kernel."""
-    return Contraction.match(stage, scaled=True) is not None or Attention.match(stage) is not None
+    return heavy_form(stage) is not None
 
 
 def shared_prefix(producer: Stage, consumer: Stage, accesses: list[Load]) -> int:

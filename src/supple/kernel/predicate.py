@@ -40,7 +40,7 @@ def guard_reductions(value: Expr) -> Expr:
         def rule(node: Expr) -> Expr:
             if not isinstance(node, Reduce):
                 return node
-            return Reduce(node.op, node.axes, tuple(if_then_else(condition, arg, 0) for arg in node.args))
+            return Reduce(node.op, node.axes, (*(if_then_else(condition, x, 0) for x in node.args[:2]), *node.args[2:]))
 
         return rewrite(branch, rule)
 

@@ -75,8 +75,13 @@ class Accumulator:
     def result(self, slot: Dim) -> Expr:
         values = [buffer[slot] for buffer in self.state]
         if self.node.op == "softmax_mean":
-            return cast(select(apply("eq", values[1], 0), 0, values[2] / values[1]), self.node.dtype)
+            return cast(values[2] * inverse_total(self.node, values[1]), self.node.dtype)
         return cast(values[-1], self.node.dtype)
+
+
+def inverse_total(mean: Reduce, total: Expr) -> Expr:
+    """What turns the weighed sum of a "softmax_mean" into its result."""
+    return select(apply("eq", total, 0), cast(mean.args[2], total.dtype) if len(mean.args) > 2 else 0, 1 / total)
 
 
 @contextmanager
@@ -99,9 +104,9 @@ def _outermost(value: Expr) -> list[Reduce]:
     return [node for node in found if isinstance(node, Reduce)]
 
 
-def reduce_along(loops: Loops, value: Expr, lanes: int) -> Expr:
+def reduce_along(loops: Loops, value: Expr, lanes: int, widen: bool = True) -> Expr:
     """Computes the reductions in `value`, and gives `value` in terms of their results."""
-    return replace_nodes(value, {node: _along(loops, node, lanes) for node in _outermost(value)})
+    return replace_nodes(value, {node: _along(loops, node, lanes, widen) for node in _outermost(value)})
 
 
 def _first_extreme(loops: Loops, node: Reduce, lanes: int) -> Expr:
@@ -117,7 +122,7 @@ def _first_extreme(loops: Loops, node: Reduce, lanes: int) -> Expr:
     return apply("min", cast(_along(loops, Reduce("min", node.axes, (candidates,)), lanes), "int64"), last)
 
 
-def _along(loops: Loops, node: Reduce, lanes: int) -> Expr:
+def _along(loops: Loops, node: Reduce, lanes: int, widen: bool = True) -> Expr:
     if lanes > 1 and node.op in ("argmax", "argmin") and node.axes and not reductions(*node.args):
         return _first_extreme(loops, node, lanes)
     if lanes == 1 or not node.axes or node.op not in ("sum", "prod", "max", "min") or reductions(*node.args):
@@ -132,7 +137,7 @@ def _along(loops: Loops, node: Reduce, lanes: int) -> Expr:
     width = lanes * _CHAINS
     while width > 1 and arith.prove_le(inner.extent, width // 2):
         width //= 2
-    running = Accumulator.allocate(loops, node, width, sharing=width)
+    running = Accumulator.allocate(loops, node, width, sharing=width, widen=widen)
     with loops.loop("lane", width, "vectorized") as lane:
         running.start(loops, lane)
     with over(loops, outer) as at:

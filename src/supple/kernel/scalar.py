@@ -39,12 +39,25 @@ OPERATIONS: dict[str, tuple[int, str]] = {
     "if_then_else": (3, _ANY),  # loads and checks only in the chosen one
 }
 
+# Those that only schedules use, which are no part of the public `T`. See `kernel.vector_math.dots`.
+INTERNAL_OPERATIONS: dict[str, tuple[int, str]] = {
+    "word2": (2, "16-bit"),
+    "word4": (4, "8-bit"),
+    **dict.fromkeys(("dot_u8s8", "dot_s8s8", "dot_s16"), (3, "int32")),
+    "dot_bf16": (3, "float32"),
+}
+OPERATIONS |= INTERNAL_OPERATIONS
+
 _ACCEPTS: dict[str, Callable[[str], bool]] = {
     _ANY: lambda dtype: True,
     _NUMBER: lambda dtype: dtype != "bool",
     _FLOAT: dtypes.is_float,
     _INTEGER: dtypes.is_integer,
     _BITS: lambda dtype: not dtypes.is_float(dtype),
+    "8-bit": lambda dtype: dtype in ("int8", "uint8"),
+    "16-bit": lambda dtype: dtypes.BITS[dtype] == 16,
+    "int32": lambda dtype: dtype == "int32",
+    "float32": lambda dtype: dtype == "float32",
 }
 
 _INDEX_RULES: dict[str, Callable[..., Dim]] = {

@@ -7,6 +7,7 @@ end of the body that holds them.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -130,6 +131,7 @@ class Kernel:
     - "when_disjoint": the name of a scheduled kernel to run instead, where the arguments of a call do not overlap.
     - "reshape": it copies its one input to its one output in order, so a call may become an alias.
     - "operators", "flops" and "bytes": what it computes and how much that takes, for the profiler.
+    - "rules", "methods" and "missed": how it was scheduled, for `explain`.
     """
 
     params: tuple[Buffer | Symbol | Var, ...]
@@ -152,3 +154,8 @@ class Kernel:
 
     def with_attr(self, name: str, value: Any) -> Kernel:
         return replace(self, attrs=self.attrs | {name: value})
+
+    def noting(self, **entries: Iterable[str]) -> Kernel:
+        """With more entries in the attributes that are lists of text."""
+        lists = {name: tuple(dict.fromkeys((*self.attrs.get(name, ()), *more))) for name, more in entries.items()}
+        return replace(self, attrs=self.attrs | {name: texts for name, texts in lists.items() if texts})

@@ -15,10 +15,11 @@ import torch
 
 from supple import arith, ops
 from supple.arith import Dim
-from supple.frontends.torch.convert import Context, converts, dtype_of, shape_of
+from supple.frontends.torch.convert import Context, converts
 from supple.ir.expr import Binding, Call, Expr, Function, Global, PrimValue, StringValue, Tuple, Var
 from supple.ir.module import Module
 from supple.ir.types import TensorType
+from supple.ir.values import dtype_of, shape_of
 from supple.ir.walk import all_bindings, map_bindings
 from supple.kernel.expr import Buffer
 from supple.kernel.loops import Loops

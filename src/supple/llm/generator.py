@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from supple.errors import SuppleError, SuppleTypeError, SuppleValueError, UnsupportedError
+from supple.formats import format_named
 from supple.llm.export import check_model, pad_token, sample_row, vocabulary_of
 from supple.llm.probes import examined
 from supple.llm.program import compile_model
 from supple.llm.prompts import Group, Prompts, Tokens
 from supple.llm.sampling import Sampling, count
 from supple.llm.session import Session, chunks
-from supple.passes.quantize import check_quantization
 from supple.runtime.constants import trim_heap
 
 _DEFAULT_LENGTH = 2048
@@ -38,7 +38,7 @@ class Generator:
 
     def __init__(self, model: PreTrainedModel, max_length: int | None = None, quantize: str | None = None) -> None:
         check_model(model)
-        check_quantization(quantize)
+        format_named(quantize)
         capacity, self._vocabulary = _checked_length(model, max_length), vocabulary_of(model)
         ends, pad = model.generation_config.eos_token_id, model.generation_config.pad_token_id
         self._ends = np.array([] if ends is None else ends, np.int64).reshape(-1)

@@ -14,11 +14,11 @@ from transformers import PreTrainedModel
 from supple import arith, ops, pipeline
 from supple.arith import Symbol
 from supple.compiler import compile
-from supple.frontends.torch.convert import dtype_of, shape_of
 from supple.ir.builder import BlockBuilder
 from supple.ir.expr import Expr, Function, Var
 from supple.ir.module import Module
 from supple.ir.types import PrimType, TensorType
+from supple.ir.values import dtype_of, shape_of
 from supple.llm.appends import caches_of, write_in_place
 from supple.llm.export import export_forward
 from supple.llm.sampling import draw

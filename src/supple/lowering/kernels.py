@@ -24,9 +24,9 @@ from supple.lowering.matching import Expected, match
 from supple.lowering.sizes import Sizes
 from supple.native.abi import ErrorKind, Scalar, Storage, StorageKind, Tensor
 from supple.passes.size_bounds import Bounds
-from supple.runtime.devices import KINDS
 from supple.runtime.program import KernelCall, Operand
-from supple.target import DEVICE_TYPES, Target
+from supple.target import Target
+from supple.targets import has_backend
 
 
 def parameter_type(param: Buffer | Symbol | Var) -> Type:
@@ -88,10 +88,10 @@ class Kernels:
         if (name, target) not in self._entries:
             if name not in self._kernels:
                 raise SuppleValueError(f"the module has no kernel {name!r}")
-            if target.kind != "llvm" and DEVICE_TYPES[target.kind] not in KINDS:
+            if not has_backend(target):
                 raise UnsupportedError(f"the kernel {name} runs on {target.kind!r}, for which Supple has no back end")
             kernel = self._kernels[name]
-            if target.kind == "llvm" and launches(kernel):
+            if target.is_host and launches(kernel):
                 raise SuppleValueError(f"the kernel {name} is scheduled for a GPU, but is called on the CPU")
             # The number keeps symbols apart, and the prefix keeps them clear of any library's.
             symbol = f"supple_kernel_{len(self._entries)}_{re.sub('[^A-Za-z0-9]+', '_', name)[:80]}"

@@ -2,17 +2,18 @@
 
 The zero padding is a tensor of its own before the sum. Groups are an axis of the sum's result, merged afterwards.
 
-A transposed convolution is an ordinary one over the input with zeros between its elements, and with the kernel turned
-round. Where the stride divides the kernel size no zeros are needed: the outputs then fall into `stride` phases, each of
-which meets only every `stride`th tap.
+A transposed convolution is ordinary ones with the kernel turned round: the outputs fall into phases, each of which
+meets only every so-manyth tap. So no zeros stand between the inputs, and none are multiplied.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
-from supple import dtypes
+from supple import arith, dtypes
 from supple.arith import Dim
 from supple.ir.types import show_shape
 from supple.kernel.expr import Expr
@@ -23,7 +24,7 @@ from supple.ops.broadcasting import converted
 from supple.ops.define import operator
 from supple.ops.layouts import SPATIAL_AXES, padding_sides, relaid
 from supple.ops.linear_algebra import product_dtype
-from supple.ops.reshaping import index_map, reshaped
+from supple.ops.reshaping import reshaped
 from supple.ops.slicing import padded
 from supple.ops.validate import Axes, Sizes
 
@@ -70,48 +71,47 @@ def _convolve(
 
 @dataclass(frozen=True)
 class _TransposedAxis:
-    """One spatial axis of a transposed convolution. Before cropping, output `step * phases + phase` is the sum over
-    the taps `t` of `spread[step - t * gap] * weight[phase + t * phases]`, where `spread[i * spacing]` is input `i`."""
+    """One spatial axis of a transposed convolution, in units of `unit`, which divides both stride and dilation.
+
+    Before cropping, output `step * period + phase * gap` is the sum over `t` of
+    `input[step - t * gap] * weight[phase + t * period]`. The first `kernel % period` phases have one more tap.
+    """
 
     size: Dim
     crop: Dim
-    phases: int
-    spacing: int
-    taps: Dim
+    kernel: Dim
+    unit: int
+    period: int
     gap: int
 
     @staticmethod
     def of(length: Dim, kernel: Dim, stride: int, gap: int, before: Dim, after: Dim, extra: Dim) -> _TransposedAxis:
-        phases = stride if gap == 1 and kernel % stride == 0 else 1
-        size = (length - 1) * stride + (kernel - 1) * gap + 1 - before - after + extra
-        return _TransposedAxis(size, before, phases, stride // phases, kernel // phases, gap)
+        size, unit = (length - 1) * stride + (kernel - 1) * gap + 1 - before - after + extra, math.gcd(stride, gap)
+        return _TransposedAxis(size, before, kernel, unit, stride // unit, gap // unit)
 
     @property
     def first_step(self) -> Dim:
-        return self.crop // self.phases
+        return self.crop // self.unit // self.period - (self.period - 1) * self.gap // self.period
 
     @property
     def steps(self) -> Dim:
-        return (self.crop + self.size - 1) // self.phases + 1 - self.first_step
+        return (self.crop + self.size - 1) // self.unit // self.period + 1 - self.first_step
 
     @property
     def reach(self) -> Dim:
-        return (self.taps - 1) * self.gap
+        return (arith.ceildiv(self.kernel, self.period) - 1) * self.gap
 
+    @property
+    def families(self) -> list[tuple[Dim, Dim, Dim]]:
+        """The first phase, the number of phases and the taps of each, for the phases that have the same taps."""
+        longer, taps = self.kernel % self.period, self.kernel // self.period
+        return [x for x in ((0, longer, taps + 1), (longer, self.period - longer, taps)) if x[1] != 0]
 
-def _spread(data: Tensor, axes: Sequence[_TransposedAxis]) -> Tensor:
-    """The part of the spread input that the kept outputs read, from `reach` before their first step."""
-
-    def element(sample: Dim, channel: Dim, *pixel: Dim) -> Expr:
-        inside, source = const(True, "bool"), []
-        for at, axis, size in zip(pixel, axes, data.shape[2:], strict=True):
-            position = at + axis.first_step - axis.reach
-            inside &= (as_expr(position) >= 0) & (as_expr(position) < size * axis.spacing)
-            inside &= apply("eq", position % axis.spacing, 0)
-            source.append(position // axis.spacing)
-        return if_then_else(inside, data[sample, channel, *source], 0)
-
-    return compute((*data.shape[:2], *(axis.steps + axis.reach for axis in axes)), element, data.dtype, name="pad")
+    def locate(self, output: Dim) -> tuple[Dim, Dim]:
+        """The phase of an output, and its step, counted from the first."""
+        position = (output + self.crop) // self.unit
+        phase = position * pow(self.gap, -1, self.period) % self.period
+        return phase, position // self.period - phase * self.gap // self.period - self.first_step
 
 
 def _convolve_transposed(
@@ -120,28 +120,54 @@ def _convolve_transposed(
     checks, wide = _group_checks(data, weight, groups, weight.shape[0]), dtypes.widened(dtype)
     for axis in axes:
         checks += require(1, "<=", axis.size, f"the padding leaves no output: {_describe(data, weight)}")
-    source, inputs, outputs, rank = _spread(data, axes), weight.shape[0] // groups, weight.shape[1], len(axes)
+    inputs, outputs, rank = weight.shape[0] // groups, weight.shape[1], len(axes)
+    before = [axis.reach - axis.first_step for axis in axes]
+    source = padded(data, before, [x.steps + x.first_step - size for x, size in zip(axes, data.shape[2:], strict=True)])
 
-    def element(sample: Dim, group: Dim, output: Dim, *rest: Dim) -> Expr:
-        def product(channel: Dim, *tap: Dim) -> Expr:
-            position = (step + k * axis.gap for step, k, axis in zip(rest[rank:], tap, axes, strict=True))
-            turned = (
-                phase + (axis.taps - 1 - k) * axis.phases for phase, k, axis in zip(rest, tap, axes, strict=False)
+    @cache
+    def by_phase(*families: tuple[Dim, Dim, Dim]) -> Tensor:
+        firsts, phases, taps = zip(*families, strict=True)
+
+        def element(sample: Dim, group: Dim, *rest: Dim) -> Expr:
+            output, steps = rest[rank], rest[rank + 1 :]
+
+            def product(channel: Dim, *tap: Dim) -> Expr:
+                back = [count - 1 - k for count, k in zip(taps, tap, strict=True)]
+                position = (step + x.reach - t * x.gap for step, t, x in zip(steps, back, axes, strict=True))
+                turned = (a + b + t * x.period for a, b, t, x in zip(firsts, rest, back, axes, strict=False))
+                value = source[sample, group * inputs + channel, *position]
+                return cast(value, wide) * cast(weight[group * inputs + channel, output, *turned], wide)
+
+            return reduce("sum", (inputs, *taps), product)
+
+        return compute((data.shape[0], groups, *phases, outputs, *(axis.steps for axis in axes)), element, wide)
+
+    def interleaved(sample: Dim, channel: Dim, *pixel: Dim) -> Expr:
+        phases, steps = zip(*(axis.locate(at) for at, axis in zip(pixel, axes, strict=True)), strict=True)
+
+        def among(*chosen: tuple[Dim, Dim, Dim]) -> Expr:
+            if len(chosen) < rank:
+                first, *second = axes[len(chosen)].families
+                is_first = as_expr(phases[len(chosen)]) < first[1]
+                return (
+                    if_then_else(is_first, among(*chosen, first), among(*chosen, *second))
+                    if second
+                    else among(*chosen, first)
+                )
+            if any(taps == 0 for _, _, taps in chosen):
+                return const(0, wide)
+            within = (
+                0 if count == 1 else phase - start for phase, (start, count, _) in zip(phases, chosen, strict=True)
             )
-            value = source[sample, group * inputs + channel, *position]
-            return cast(value, wide) * cast(weight[group * inputs + channel, output, *turned], wide)
+            return by_phase(*chosen)[sample, channel // outputs, *within, channel % outputs, *steps]
 
-        return reduce("sum", (inputs, *(axis.taps for axis in axes)), product)
+        is_met = const(True, "bool")
+        for at, axis in zip(pixel, axes, strict=True):
+            is_met &= apply("eq", (at + axis.crop) % axis.unit, 0)
+        return if_then_else(is_met, among(), 0)
 
-    def interleave(sample: Dim, channel: Dim, *pixel: Dim) -> list[Dim]:
-        phases = [(at + axis.crop) % axis.phases for at, axis in zip(pixel, axes, strict=True)]
-        steps = [(at + axis.crop) // axis.phases - axis.first_step for at, axis in zip(pixel, axes, strict=True)]
-        return [sample, channel // outputs, channel % outputs, *phases, *steps]
-
-    shape = (data.shape[0], groups, outputs, *(axis.phases for axis in axes), *(axis.steps for axis in axes))
-    by_phase = compute(shape, element, wide)
-    result_shape = (data.shape[0], groups * outputs, *(axis.size for axis in axes))
-    return converted(index_map(by_phase, result_shape, interleave, checks), dtype)
+    shape = (data.shape[0], groups * outputs, *(axis.size for axis in axes))
+    return converted(compute(shape, interleaved, wide, checks), dtype)
 
 
 def _define(rank: int) -> None:

@@ -13,7 +13,8 @@ from supple.arith import Dim
 from supple.kernel.expr import Buffer, Expr, Operand
 from supple.kernel.loops import Loops
 from supple.kernel.scalar import apply, checked_index
-from supple.kernel.tensor import Requirement, Tensor, procedure
+from supple.kernel.stmt import Stage
+from supple.kernel.tensor import Requirement, Tensor, index_space, procedure
 from supple.ops import validate
 from supple.ops.arithmetic import plus, times
 from supple.ops.broadcasting import broadcast_index, converted, require_broadcast
@@ -53,8 +54,8 @@ def _scattered(
 
     def write(loops: Loops, inputs: Sequence[Buffer], results: Sequence[Buffer]) -> None:
         (old, new, *positions), (result,) = inputs, results
-        with _block(loops, old.shape) as index:
-            loops.store(result, index, old[index])
+        axes, index = index_space(old.shape, "i")
+        loops.emit(Stage(result, axes, old[index].indices, old[index]))
         with contextmanager(targets)(loops, positions) as (target, source):
             loops.store(result, target, _COMBINE[reduction](result[target], new[broadcast_index(source, new.shape)]))
 

@@ -17,7 +17,7 @@ from supple import arith
 from supple.arith import Dim
 from supple.errors import SuppleMemoryError
 from supple.native.abi import ALIGNMENT
-from supple.passes.packing import MAX_TOTAL, Extent, pack, peak
+from supple.passes.arena_packing import MAX_TOTAL, Extent, pack, peak
 
 
 @dataclass(frozen=True)

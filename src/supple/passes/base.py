@@ -13,12 +13,12 @@ from supple.target import Target
 Pass: TypeAlias = Callable[[Module], Module]
 
 
-def for_target(function: Callable[[Module, Target], Module], target: Target) -> Pass:
+def for_target(function: Callable[..., Module], target: Target, *more: object) -> Pass:
     """The pass that runs `function` for one target, under the same name."""
 
     @wraps(function, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
     def run(module: Module) -> Module:
-        return function(module, target)
+        return function(module, target, *more)
 
     return run
 

@@ -1,15 +1,17 @@
 """Computes, at compile time, the calls whose arguments are all constants.
 
 Some calls are better left: a broadcast or an `arange` costs nothing once it is fused but would be large as a constant,
-and a transposed weight is about to be packed anyway. Their values stay known, so what is computed from them may fold.
-A call whose checks fail is left to fail when it runs.
+a transposed weight is about to be packed anyway, and narrow weights are decoded where they are read.
+ Their values stay known, so what is computed from them may fold.
+A call whose checks fail is left to fail when it runs, and one whose result may be written needs memory of its own.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from supple import arith
+from supple import arith, dtypes
 from supple.errors import SuppleValueError
 from supple.ir.expr import Binding, Block, Call, Constant, Expr, GetItem, Tuple, Var
 from supple.ir.module import Module
@@ -18,10 +20,12 @@ from supple.ir.walk import map_blocks, replace_vars
 from supple.kernel.cost import is_cheap
 from supple.kernel.evaluate import Array, evaluate_kernel
 from supple.kernel.expr import Load
+from supple.kernel.operands import Operand
 from supple.kernel.stmt import Allocate, Stage
 from supple.kernel.walk import free_symbols, reductions
-from supple.nodes import post_order
+from supple.nodes import lazy, post_order
 from supple.ops.calls import output_types
+from supple.passes.aliases import Fate, analyze
 from supple.passes.base import public_pass
 from supple.passes.dead_code import remove_dead_code
 from supple.passes.legalize_ops import define_kernel, tensor_operands
@@ -37,6 +41,7 @@ class _Known:
     """A value that can be computed. `footprint` is the size of the constants that it comes from."""
 
     footprint: int
+    from_codes: bool  # the largest of which has integers
     call: StagedCall | None = None
     sources: tuple[_Known, ...] = ()
     arrays: list[Array] | None = None
@@ -54,16 +59,32 @@ def _points(stage: Stage) -> arith.Dim:
     return stage.buffer.size * arith.product(reduced)
 
 
-def _is_better_left(call: StagedCall, footprint: int) -> bool:
+def _is_better_left(call: StagedCall, footprint: int, from_codes: bool) -> bool:
     size = arith.evaluate(arith.total(output.nbytes or 0 for output in call.outputs), {})
     if all(isinstance(stage.value, Load) for stage in call.stages) and size > _SMALL_BYTES:
         return True
-    return bool(size > footprint + (0 if all(is_cheap(stage.value) for stage in call.stages) else _LARGEST_GROWTH))
+    is_light = all(is_cheap(stage.value) or (from_codes and Operand.match(stage.value)) for stage in call.stages)
+    return bool(size > footprint + (0 if is_light else _LARGEST_GROWTH))
 
 
 class _Folder:
     def __init__(self, module: Module) -> None:
         self.calls = StagedCalls(module)
+        self._module = module
+
+    @lazy
+    def _fates(self) -> dict[Var, Fate]:
+        analyses = analyze(self._module).values()
+        roots = ((var, x.fate[root]) for x in analyses for var in x.position for root in x.roots(var))
+        fates: dict[Var, Fate] = defaultdict(lambda: Fate.NONE)
+        for var, fate in roots:
+            fates[var] |= fate
+        return fates
+
+    def _may_be_written(self, var: Var) -> bool:
+        """By a kernel, by a registered function, or by whoever gets it from a closure."""
+        fate = self._fates[var]
+        return bool(fate & (Fate.WRITTEN | Fate.KEPT)) or Fate.CAPTURED | Fate.RETURNED in fate
 
     def staged(self, value: Expr, known: dict[Expr, _Known]) -> StagedCall | None:
         """The call as stages, if they can be evaluated now."""
@@ -87,12 +108,11 @@ class _Folder:
         known: dict[Expr, _Known] = {}
         folded: dict[Var, Expr] = {}
         bindings: list[Binding] = []
-        # Up to the last place that may write to a tensor, a computed value needs memory of its own.
         last_write = max((at for at, binding in enumerate(block.bindings) if may_write(binding.value)), default=-1)
         for at, binding in enumerate(block.bindings):
             value = replace_vars(binding.value, folded)
-            if at <= last_write:
-                bindings.append(binding)
+            if at <= last_write and (may_write(value) or self._may_be_written(binding.var)):
+                bindings.append(replace(binding, value=value))
                 continue
             if isinstance(value, GetItem) and isinstance(value.source, Tuple):
                 value = value.source.fields[value.index]
@@ -106,10 +126,14 @@ class _Folder:
 
     def fold(self, var: Var, call: StagedCall, known: dict[Expr, _Known]) -> Expr | None:
         sources = tuple(
-            _Known(x.data.nbytes, arrays=[x.data]) if isinstance(x, Constant) else known[x] for x in call.args
+            _Known(x.data.nbytes, dtypes.is_integer(x.data.dtype.name), arrays=[x.data])
+            if isinstance(x, Constant)
+            else known[x]
+            for x in call.args
         )
-        value = _Known(sum(source.footprint for source in sources), call, sources)
-        if _is_better_left(call, value.footprint):
+        from_codes = bool(sources) and max(sources, key=lambda source: source.footprint).from_codes
+        value = _Known(sum(source.footprint for source in sources), from_codes, call, sources)
+        if _is_better_left(call, value.footprint, from_codes):
             if isinstance(var.type, TensorType):
                 known[var] = value
             return None

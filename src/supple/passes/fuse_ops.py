@@ -1,6 +1,6 @@
 """Replaces the calls of staged kernels by calls of fewer, fused ones.
 
-`kernel.fusion` decides what is stored, `kernel.layout` in what order, and `kernel.grouping` what shares a kernel.
+`kernel.fusion` decides what is stored, in what order, and what shares a kernel.
 Fusion moves reads to later places, so it works on one run of bindings at a time, between those that may write to a
 tensor. Kernels are named after what they fuse, and equal ones are merged.
 """
@@ -17,9 +17,9 @@ from supple.ir.module import Module
 from supple.ir.types import TupleType
 from supple.ir.walk import map_blocks, used_vars
 from supple.kernel.expr import Buffer, Storage
-from supple.kernel.fusion import choose_stored
-from supple.kernel.grouping import Group, Grouper
-from supple.kernel.layout import choose_layouts
+from supple.kernel.fusion.grouping import Group, Grouper
+from supple.kernel.fusion.layout import choose_layouts
+from supple.kernel.fusion.storing import Stored, choose_stored
 from supple.kernel.stmt import Allocate, Kernel, Stage
 from supple.kernel.walk import read_buffers, substitute_body, unbound_symbols
 from supple.nodes import Attrs, Names
@@ -40,7 +40,9 @@ class _Kernels:
         self.named: dict[str, Kernel] = {}
         self._known: dict[object, str] = {}
 
-    def add(self, inputs: list[Buffer], outputs: list[Buffer], stages: list[Stage], operators: list[str]) -> str:
+    def add(
+        self, inputs: list[Buffer], outputs: list[Buffer], stages: list[Stage], operators: list[str], missed: list[str]
+    ) -> str:
         temporaries = [stage.buffer for stage in stages if stage.buffer not in outputs]
         names = Names()
         renamed: dict[Storage, Buffer] = {
@@ -54,7 +56,9 @@ class _Kernels:
             name = self._known[params, body] = self.names.fresh("_".join(["fused", *operators[:_LONGEST_NAME]]))
             attrs = Attrs(in_bounds=True, operators=tuple(operators))
             self.named[name] = Kernel((*params, *unbound_symbols(body, params)), body, attrs, private=True)
-        return self._known[params, body]
+        name = self._known[params, body]
+        self.named[name] = self.named[name].noting(missed=missed)
+        return name
 
 
 class _Run:
@@ -65,7 +69,7 @@ class _Run:
         self.graph = StageGraph(bindings, calls)
         self.kept: set[Binding] = set()  # bindings that stay as they are written
         self.needed: set[Buffer] = set()  # buffers that something other than their own kernel reads
-        self.origins: dict[Buffer, list[Buffer]] = {}
+        self.stored: dict[Buffer, Stored] = {}
 
     def fuse(self) -> list[Binding]:
         """The new bindings. `live` gains the variables that they read."""
@@ -98,16 +102,16 @@ class _Run:
     def _stored(self) -> dict[Buffer, list[Stage]]:
         """What to compute in the place of each stage that is stored."""
         graph = self.graph
-        chosen = choose_stored([stage for stages in graph.stages.values() for stage in stages], self.needed)
         constants = {buffer for buffer, atom in graph.atoms.items() if isinstance(atom, Constant)}
-        laid_out = choose_layouts([stage for stage, _ in chosen], self.needed, constants)
+        chosen = choose_stored([stage for stages in graph.stages.values() for stage in stages], self.needed, constants)
+        laid_out = choose_layouts([x.stage for x in chosen], self.needed, constants)
         aliased = {buffer for binding in self.kept for buffer in graph.buffers_of(binding.var)}
-        for (old, origins), stages in zip(chosen, laid_out, strict=True):
+        for stored, stages in zip(chosen, laid_out, strict=True):
             for new in stages:
-                self.origins[new.buffer] = origins
+                self.stored[new.buffer], old = stored, stored.stage
                 if new.buffer != old.buffer or old.buffer in aliased:
                     graph.add_like(new.buffer, old.buffer)
-        return {old.buffer: stages for (old, _), stages in zip(chosen, laid_out, strict=True)}
+        return {x.stage.buffer: stages for x, stages in zip(chosen, laid_out, strict=True)}
 
     def _group(self, stored: dict[Buffer, list[Stage]]) -> tuple[Grouper, list[tuple[Binding, Buffer | None]]]:
         """Groups the stages, and lists in order what each binding leaves: stored buffers, or itself."""
@@ -132,10 +136,15 @@ class _Run:
     def _emit(self, group: Group, out: Bindings) -> None:
         atoms, inputs = self.graph.atoms, _inputs(group)
         outputs = [stage.buffer for stage in group.stages if stage.buffer in self.needed]
-        calls = [self.graph.calls[origin] for stage in group.stages for origin in self.origins[stage.buffer]]
-        calls.sort(key=lambda call: not call.reduces)  # what does the most work comes first in the name
-        operators = list(dict.fromkeys(name for call in calls for name in call.operators))
-        name = self.kernels.add(inputs, outputs, group.stages, operators)
+        stored = [self.stored[stage.buffer] for stage in group.stages]
+        # What does the most work comes first in the name, and gives the user's line.
+        origins = sorted(
+            (origin for x in stored for origin in x.origins), key=lambda x: not self.graph.calls[x].reduces
+        )
+        if self.graph.calls[origins[0]].reduces:
+            out.location = self.graph.locations[origins[0]]
+        operators = list(dict.fromkeys(name for origin in origins for name in self.graph.calls[origin].operators))
+        name = self.kernels.add(inputs, outputs, group.stages, operators, [text for x in stored for text in x.missed])
         results = [var for buffer in outputs if isinstance(var := atoms[buffer], Var)]
         type_ = results[0].type if len(results) == 1 else TupleType(tuple(var.type for var in results))
         call = call_kernel(name, self.kernels.named[name], (atoms[buffer] for buffer in inputs), type_)

@@ -22,8 +22,8 @@ from supple.ops import memory
 from supple.passes.aliases import ESCAPES, Aliases, analyze
 from supple.passes.allocate_outputs import DESTINATION_PASSING
 from supple.passes.arena_layout import Request, lay_out
+from supple.passes.arena_packing import Extent, peak
 from supple.passes.base import public_pass
-from supple.passes.packing import Extent, peak
 from supple.passes.size_bounds import Bounds
 
 MAX_BOUNDED_BYTES = 4 << 30

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from supple.errors import Location
 from supple.ir.expr import Binding, Constant, Expr, GetItem, Var
 from supple.ir.types import TensorType, TupleType
 from supple.kernel import expr as scalars
@@ -19,6 +20,7 @@ class StageGraph:
     def __init__(self, bindings: Sequence[Binding], calls: StagedCalls) -> None:
         self.stages: dict[Binding, list[Stage]] = {}
         self.calls: dict[Buffer, StagedCall] = {}  # the call that each computed buffer comes from
+        self.locations: dict[Buffer, Location | None] = {}
         self.atoms: dict[Storage, Expr] = {}  # the graph value that holds each buffer
         self.aliases: set[Binding] = set()  # other names for a buffer, and fields of a call's tuple
         self._tensors: dict[Expr, Buffer | tuple[Buffer, ...]] = {}
@@ -60,7 +62,7 @@ class StageGraph:
         for own in (stage.buffer for stage in call.stages):
             type_ = outputs.get(own) or TensorType(own.shape, own.dtype, call.outputs[0].vdevice)
             buffers[own] = self._new_buffer(own, var if own in outputs and type_ == var.type else Var(var.name, type_))
-            self.calls[buffers[own]] = call
+            self.calls[buffers[own]], self.locations[buffers[own]] = call, binding.location
         results = tuple(buffers[output] for output in outputs)
         self._tensors[var] = results if isinstance(var.type, TupleType) else results[0]
 

@@ -14,6 +14,7 @@ from supple.errors import SuppleError, SuppleValueError, UnsupportedError
 from supple.native import features
 from supple.native.files import PathLike, as_path
 from supple.runtime.callee import Callee, Variants, inputs_of
+from supple.runtime.explanation import Explanation
 from supple.runtime.layouts import layout_of
 from supple.runtime.origin import Origin, settle
 from supple.runtime.program import Parameter, Program
@@ -40,6 +41,7 @@ class Stats:
     """The planned arena, or None where it depends on the arguments."""
     seconds: dict[str, float] = field(default_factory=dict)
     """By compile stage."""
+    explanation: Explanation = field(default_factory=Explanation, repr=False)
 
 
 class Executable:
@@ -121,6 +123,10 @@ class Executable:
         placed = map(_placed, self.program.functions[index].parameters, flat)
         return functools.partial(self._callee.flat_entry(index), *placed)
 
+    def explain(self) -> Explanation:
+        """Each kernel's rule, and for one that missed a faster rule, the reason and the user's line."""
+        return self.stats.explanation
+
     @property
     def origin(self) -> Origin:
         if self._origin is None:
@@ -131,12 +137,12 @@ class Executable:
 
     def save(self, path: PathLike) -> None:
         """Writes one file for `supple.load`, with code, weights and module. If that fails, an old file stays whole."""
-        code = None
+        code, stats = None, self.stats
         # Bytecode and GPU kernels have no stored form, so they are compiled again from the module.
         if self.mode == "compiled" and all(isinstance(x, np.ndarray | str) for x in self.constants):
             parts = (self.program.functions, self.objects, self.constants, tuple(self._variants))
             if not any(x.gpu for function in self.program.functions for x in function.parameters):
-                code = manifest.Code(self._needs, *parts, self.stats.kernels, self.stats.workspace_bytes)
+                code = manifest.Code(self._needs, *parts, stats.kernels, stats.workspace_bytes, stats.explanation)
         manifest.write(as_path(path), manifest.Saved(self.origin, self.mode == "bytecode", code))
 
     @contextmanager

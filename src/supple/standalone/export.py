@@ -59,7 +59,7 @@ def export_module(module: Module, pipeline: Pass, target: Target, path: Path, na
     name = _checked_name(
         re.sub(r"^(?=[^A-Za-z])", "model_", re.sub(r"\W", "_", path.stem, flags=re.ASCII)) if name is None else name
     )
-    if target.kind != "llvm":
+    if not target.is_host:
         raise UnsupportedError(f"C export is for CPUs, and the target is {target}")
     cpu = CPU.from_target(target)
     if "linux" not in cpu.triple or sys.platform != "linux":
@@ -116,7 +116,7 @@ def _leaves(type_: Type) -> Iterator[Type]:
 
 
 def _check_is_self_contained(lowered: Lowered) -> None:
-    if any(target.kind != "llvm" for target in lowered.kernels):
+    if not all(target.is_host for target in lowered.kernels):
         raise UnsupportedError("C export is for CPUs, and this module has kernels for a GPU")
     instructions = (instruction for function in lowered.program.functions for instruction in walk(function.body))
     names = dict.fromkeys(x.name for x in instructions if isinstance(x, Callback))

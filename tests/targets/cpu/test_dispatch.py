@@ -11,7 +11,7 @@ from supple.ir.expr import Call
 from supple.ir.types import TensorType
 from supple.pipeline import dataflow_lower_passes, finalize_passes, legalize_ops
 from supple.script import R
-from supple.targets.cpu.dispatch import dispatch_sampling, dispatch_sort_scan
+from supple.targets.dispatch import dispatch_sampling, dispatch_sort_scan
 
 PLAIN = [legalize_ops, *dataflow_lower_passes("llvm"), *finalize_passes("llvm")]
 both_ways = pytest.mark.parametrize("pipeline", [None, PLAIN], ids=["tuned", "plain"])
@@ -151,11 +151,11 @@ def test_each_pass_takes_only_its_own_operators():
     assert len(dispatch_sort_scan(module).kernels) == 1 and not module.kernels
 
 
-def test_unknown_shapes_and_other_devices_are_left_alone():
+def test_unknown_shapes_and_devices_without_a_back_end_are_left_alone():
     unknown = module_of(R.sort, TensorType(None, "float32", ndim=2))
-    placed = module_of(R.sort, TensorType((4,), "float32", supple.VDevice("cuda")))
+    placed = module_of(R.sort, TensorType((4,), "float32", supple.VDevice("metal")))
     unplaced = module_of(R.sort, TensorType((4,), "float32"))
-    for module in (dispatch_sort_scan(unknown), dispatch_sort_scan(placed), dispatch_sort_scan(unplaced, "cuda")):
+    for module in (dispatch_sort_scan(unknown), dispatch_sort_scan(placed), dispatch_sort_scan(unplaced, "metal")):
         assert operators_in(module) == ["sort"]
     x = data((3, 50))
     np.testing.assert_array_equal(supple.compile(unknown)(x), np.sort(x))

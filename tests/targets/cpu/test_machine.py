@@ -7,13 +7,13 @@ from supple.kernel.tensor import Tensor, build_kernel
 from supple.native import jit
 from supple.targets.cpu.codegen import emit_kernels
 from supple.targets.cpu.machine import CPU
-from supple.targets.cpu.schedule import schedule_kernel
+from supple.targets.schedule import schedule_kernel
 
 
 def assembly(target):
     a, b = Tensor((50, 64), "float32"), Tensor((64, 99), "float32")
     cpu = CPU.from_target(Target(target))
-    kernel, _ = schedule_kernel(build_kernel([a, b], [ops.matmul(a, b)])[0], cpu)
+    kernel = schedule_kernel(build_kernel([a, b], [ops.matmul(a, b)])[0], Target(target))
     return jit.assembly(emit_kernels({"product": kernel}, cpu), cpu.triple, cpu.name, cpu.features)
 
 

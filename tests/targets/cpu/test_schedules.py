@@ -15,9 +15,10 @@ from supple.ir.expr import OPERATORS, Constant
 from supple.ir.types import TensorType
 from supple.script import T
 from supple.targets.cpu.machine import CPU
-from supple.targets.cpu.matmul import Blocking
-from supple.targets.cpu.matvec import count_streams
-from supple.targets.cpu.tile import Tile
+from supple.targets.cpu.products.matmul import Blocking
+from supple.targets.cpu.products.matvec import count_streams
+from supple.targets.cpu.products.micro import multiply_add_of
+from supple.targets.cpu.products.tile import Tile
 
 # The widths stand for NEON's and AVX-512's tiles on any CPU, and the core counts for other ways to divide the work.
 TARGETS = ["llvm", "llvm -vector-width=512 -num-cores=64", "llvm -vector-width=128 -num-cores=1"]
@@ -255,7 +256,7 @@ def test_padding_that_hides_half_of_a_vector(dtype, target):
 @pytest.mark.parametrize("rows, depth, columns", [(128, 384, 384), (128, 3072, 768), (16, 768, 3072), (3136, 64, 64)])
 def test_a_product_keeps_any_number_of_cores_busy(rows, depth, columns, cores):
     cpu = CPU.from_target(supple.Target(f"llvm -num-cores={cores}"))
-    tile = Tile.choose(cpu, "float32", rows, columns)
+    tile = Tile.choose(cpu, multiply_add_of(cpu, "float32"), rows, columns)
     blocking = Blocking.choose(cpu, tile, 1, rows, columns, [depth], is_packed=True)
     tiles, panels = math.ceil(rows / tile.height), math.ceil(columns / tile.width)
     row_blocks = math.ceil(tiles / blocking.tiles)

@@ -13,8 +13,9 @@ from supple import ops
 from supple.errors import SuppleValueError, UnsupportedError
 from supple.frontends.onnx.folding import known_integers
 from supple.frontends.onnx.scope import Integers, Scope
-from supple.frontends.onnx.values import cast, reshaped, size_of
+from supple.frontends.onnx.values import reshaped, size_of
 from supple.ir.expr import Constant, Expr
+from supple.ir.values import cast
 from supple.ops import validate
 
 _MOST_CHOICES = 128

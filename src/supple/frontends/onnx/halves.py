@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from supple import ops
 from supple.frontends.onnx.folding import is_known
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import cast, dtype_of
 from supple.ir.expr import Expr
 from supple.ir.types import TensorType
+from supple.ir.values import cast, dtype_of
 
 Values = Sequence[Expr | None]
 

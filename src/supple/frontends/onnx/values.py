@@ -6,41 +6,13 @@ from collections.abc import Iterable, Sequence
 
 from supple import arith, ops
 from supple.arith import Dim
-from supple.errors import SuppleTypeError, SuppleValueError, UnsupportedError
+from supple.errors import SuppleValueError
 from supple.ir.expr import Expr
-from supple.ir.types import TensorType
-
-
-def tensor_type(x: Expr) -> TensorType:
-    if not isinstance(x.type, TensorType):
-        raise SuppleTypeError(f"expected a tensor, not {x.type}")
-    return x.type
-
-
-def shape_of(x: Expr) -> tuple[Dim, ...]:
-    shape = tensor_type(x).shape
-    if shape is None:
-        raise UnsupportedError("the rank of an operand is known only at run time")
-    return shape
-
-
-def rank_of(x: Expr) -> int:
-    return len(shape_of(x))
+from supple.ir.values import rank_of, shape_of
 
 
 def size_of(x: Expr) -> Dim:
     return arith.product(shape_of(x))
-
-
-def dtype_of(x: Expr) -> str:
-    dtype = tensor_type(x).dtype
-    if dtype is None:
-        raise SuppleTypeError("the element type of an operand differs between the branches that give it")
-    return dtype
-
-
-def cast(x: Expr, dtype: str) -> Expr:
-    return x if dtype_of(x) == dtype else ops.astype(x, dtype)
 
 
 def reshaped(x: Expr, shape: Iterable[Dim]) -> Expr:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from supple.frontends.torch.convert import cast
 from supple.frontends.torch.scalars import Scalars, Traced
 from supple.ir.expr import Expr
+from supple.ir.values import cast
 
 aten = torch.ops.aten
 

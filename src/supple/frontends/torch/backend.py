@@ -21,7 +21,7 @@ from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 from torch.utils.dlpack import from_dlpack
 
-from supple import compiler
+from supple.build import compile_for_calls
 from supple.errors import FallbackWarning, SuppleError, SuppleTypeError, SuppleValueError, UnsupportedError
 from supple.frontends.torch.devices import choose_target, with_copies
 from supple.frontends.torch.dynamo import input_names, weights_of
@@ -127,7 +127,7 @@ def _entry(nodes: Segment, part: Imported, weights: Sequence[int], options: Opti
 
     def build(function: Function) -> Entry:
         target = choose_target(options.target, [*inputs, *outputs])
-        executable = compiler.compile_for_calls(Module({"main": function}), target, options.pipeline)
+        executable = compile_for_calls(Module({"main": function}), target, options.pipeline)
         entry = with_copies(executable["main"], target, inputs, outputs)
         if any(isinstance(param.type, TensorType) for param in function.params):
             return entry

@@ -14,10 +14,11 @@ from torch.fx import GraphModule
 
 from supple import arith
 from supple.arith import Symbol
-from supple.frontends.torch.convert import Declined, cast
+from supple.frontends.torch.convert import Declined
 from supple.ir.expr import Block, Constant, Expr, Function, If, Invoke, Tuple, Var
 from supple.ir.relations import if_type
 from supple.ir.types import FuncType, TensorType, TupleType
+from supple.ir.values import cast
 from supple.ir.walk import is_pure
 from supple.ops.arithmetic import greater, subtract
 from supple.ops.define import fields_of

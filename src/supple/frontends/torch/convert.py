@@ -36,6 +36,7 @@ from supple import dtypes
 from supple.arith import Dim, Symbol
 from supple.ir.expr import OPERATORS, Expr, MatchCast
 from supple.ir.types import ShapeType, TensorType
+from supple.ir.values import cast
 
 Scalar: TypeAlias = Dim | float | bool
 Operand: TypeAlias = Expr | Scalar
@@ -51,22 +52,6 @@ _CONVERTERS: dict[Operator | str, list[tuple[Converter, inspect.Signature]]] = {
 
 class Declined(Exception):
     """A converter does not handle this case. The message is a phrase that names it: "antialiasing"."""
-
-
-def shape_of(x: Expr) -> tuple[Dim, ...]:
-    assert isinstance(x.type, TensorType) and x.type.shape is not None, f"{x.type} has no known shape"
-    return x.type.shape
-
-
-def dtype_of(x: Expr) -> str:
-    assert isinstance(x.type, TensorType) and x.type.dtype is not None, f"{x.type} has no known dtype"
-    return x.type.dtype
-
-
-def cast(x: Expr, dtype: str) -> Expr:
-    """`x` in `dtype`, which is `x` itself if it has that dtype already."""
-    result: Expr = x if dtype_of(x) == dtype else OPERATORS["astype"](x, dtype)
-    return result
 
 
 @dataclass(frozen=True)

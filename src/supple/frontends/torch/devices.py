@@ -16,14 +16,14 @@ from supple.ir.device import VDevice
 from supple.runtime.layouts import from_dlpack
 from supple.runtime.tensor import Device
 from supple.target import Target, TargetLike
-from supple.targets.gpu.machine import target_of
+from supple.targets import default_target
 
 Entry = Callable[..., Any]
 
 
 def choose_target(stated: TargetLike | None, examples: Sequence[Any]) -> Target:
     """A stated kind of GPU that names no device means the one that the tensors are on."""
-    found = target_of(examples)
+    found = default_target(examples)
     target = found if stated is None else Target(stated)
     if target.kind != found.kind:
         return target

@@ -8,9 +8,10 @@ import torch
 
 from supple import arith, dtypes, ops
 from supple.arith import Dim
-from supple.frontends.torch.aten.common import rank_of, swapped
-from supple.frontends.torch.convert import Context, Declined, Scalar, cast, converts, dtype_of, shape_of
+from supple.frontends.torch.aten.common import swapped
+from supple.frontends.torch.convert import Context, Declined, Scalar, converts
 from supple.ir.expr import Expr
+from supple.ir.values import cast, dtype_of, rank_of, shape_of
 
 aten = torch.ops.aten
 
@@ -22,12 +23,11 @@ def histogram(call: Context, x: Expr, bins: int, low: Scalar, high: Scalar) -> E
         raise Declined("a range that is known only at run time")
     if dtypes.widened(dtype_of(x)) != dtype_of(x):  # eager rounds each step, which moves values to other bins
         raise Declined("half types")
-    values = ops.reshape(x, (arith.product(shape_of(x)), 1))
+    values = ops.reshape(x, (arith.product(shape_of(x)),))
     position = ops.minimum(cast((values - low) * bins / (high - low), "int64"), bins - 1)
-    inside = ops.logical_and(values >= low, values <= high)
-    hits = ops.logical_and(inside, ops.equal(position, ops.arange(0, bins, dtype="int64")))
-    counts: Expr = ops.sum(cast(hits, "int64"), 0)
-    return counts
+    places = ops.where(ops.logical_and(values >= low, values <= high), position, bins)  # one more bin takes the rest
+    counts = ops.index_put(ops.zeros((bins + 1,), "int64"), [places], ops.ones((), "int64"), accumulate=True)
+    return ops.narrow(counts, 0, 0, bins)
 
 
 def _groups(call: Context, ends: Expr) -> list[tuple[Dim, Dim]]:

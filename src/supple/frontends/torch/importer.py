@@ -27,7 +27,7 @@ from supple.arith import Sym, Symbol
 from supple.errors import SuppleError
 from supple.frontends.torch import assertions, control_flow, random
 from supple.frontends.torch.complex_numbers import SAME_VALUE, complex_rule
-from supple.frontends.torch.convert import IGNORED, Context, Declined, cast, converters_of, shape_of
+from supple.frontends.torch.convert import IGNORED, Context, Declined, converters_of
 from supple.frontends.torch.decompose import Rule, Tracer, is_traced, rule_for
 from supple.frontends.torch.graphs import ITEMS, example_of, is_size_arithmetic, is_view, live_nodes, operator_name
 from supple.frontends.torch.locations import location_of
@@ -38,6 +38,7 @@ from supple.frontends.torch.unsupported import Unsupported
 from supple.ir.builder import Bindings
 from supple.ir.expr import Expr, MatchCast, Var
 from supple.ir.types import TensorType, show_shape
+from supple.ir.values import cast, shape_of
 from supple.ops.define import fields_of
 from supple.ops.reshaping import broadcast_to, reshape
 

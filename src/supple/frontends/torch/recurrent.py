@@ -21,10 +21,11 @@ import torch
 
 from supple import ops
 from supple.arith import Dim
-from supple.frontends.torch.convert import Context, Declined, converts, define, shape_of
+from supple.frontends.torch.convert import Context, Declined, converts, define
 from supple.ir.builder import Bindings
 from supple.ir.expr import Block, Expr, Function, If, Invoke, PrimValue, Var
 from supple.ir.types import FuncType, PrimType, TensorType, TupleType
+from supple.ir.values import shape_of
 from supple.ops.define import fields_of
 
 aten = torch.ops.aten

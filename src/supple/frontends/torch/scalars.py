@@ -19,10 +19,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from supple import arith
 from supple.arith import Dim, Sym, Symbol
-from supple.frontends.torch.convert import Declined, Operand, cast
+from supple.frontends.torch.convert import Declined, Operand
 from supple.ir.builder import Bindings
 from supple.ir.expr import OPERATORS, Constant, Expr, MatchCast
 from supple.ir.types import ShapeType
+from supple.ir.values import cast
 from supple.kernel.tensor import Relation, require
 from supple.nodes import Names
 from supple.ops.calls import call_check

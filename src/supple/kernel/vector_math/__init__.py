@@ -1,4 +1,4 @@
-"""Spells out mathematical functions and half-precision arithmetic in the operations that every target has.
+"""Spells out mathematical functions, dot operations and arithmetic on halves in the operations that every target has.
 
 Those are, on float32 and float64: the four signs, `neg`, `abs`, `min`, `max`, comparisons, choices, `sqrt`, the
 roundings and `fma`; every operation on integers; casts that involve no half type; and bitwise casts.
@@ -16,6 +16,7 @@ from supple.kernel.expr import Apply, Cast, Expr
 from supple.kernel.scalar import apply, cast, reinterpret
 from supple.kernel.vector_math import (
     division,
+    dots,
     error_function,
     exponential,
     half,
@@ -81,6 +82,10 @@ def expand(node: Expr, converts_float16: bool = False) -> Expr:
     match node:
         case Cast(value, dtype, False) if dtypes.is_half(value.dtype) or dtypes.is_half(dtype):
             return convert(widen(value), dtype)
+        case Apply("word2" | "word4", parts):
+            return dots.spelled_word(*parts)
+        case Apply(op, args) if op in dots.DOTS:
+            return dots.DOTS[op](*args)
         case Apply("select" | "if_then_else"):
             return node
         case Apply("neg" | "abs" as op, (x,)) if dtypes.is_half(x.dtype):

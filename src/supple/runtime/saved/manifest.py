@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from supple import dtypes
 from supple.errors import SuppleValueError
 from supple.native import abi
 from supple.native.files import file_errors, replacing
+from supple.runtime.explanation import Explanation, KernelExplanation
 from supple.runtime.origin import Origin, bytes_of
 from supple.runtime.program import Block, Function, Parameter, Register
 from supple.runtime.saved import container
@@ -45,6 +46,7 @@ class Code:
     """The kernels that have variants for arguments that overlap."""
     kernels: int
     workspace_bytes: int | None
+    explanation: Explanation
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,7 @@ class _Writer:
             "overlapping": list(code.overlapping),
             "kernels": code.kernels,
             "workspace_bytes": code.workspace_bytes,
+            "explanation": list(map(astuple, code.explanation.kernels)),
         }
 
 
@@ -180,6 +183,7 @@ class _Reader:
                 "overlapping": list(overlapping),
                 "kernels": int(kernels),
                 "workspace_bytes": None | int() as workspace_bytes,
+                "explanation": list(explained),
             }:
                 return Code(
                     _all(str, needs, "list of needs"),
@@ -189,8 +193,16 @@ class _Reader:
                     _all(str, overlapping, "list of kernels"),
                     kernels,
                     workspace_bytes,
+                    Explanation(tuple(map(_explained, explained))),
                 )
         raise _malformed("description of its code", node)
+
+
+def _explained(node: Any) -> KernelExplanation:
+    match node:
+        case [str(name), int(calls), str(location), list(), list(), list(), list()]:
+            return KernelExplanation(name, calls, location, *(_all(str, x, "explanation") for x in node[3:]))
+    raise _malformed("explanation", node)
 
 
 def _function(node: Any) -> Function:

@@ -21,7 +21,6 @@ from supple.kernel.bounds import check_bounds
 from supple.kernel.expr import Apply, Buffer, Expr, Index, Lane, Load, Storage, Var
 from supple.kernel.reduction import lower_stages
 from supple.kernel.stmt import Allocate, Body, Evaluate, For, If, Kernel, Let, Prefetch, Stmt, Store, While
-from supple.kernel.vector_math import expand
 from supple.kernel.vectorize import vectorize
 from supple.kernel.walk import (
     bodies,
@@ -40,6 +39,7 @@ from supple.native import abi, jit
 from supple.native.builder import F32, F64, I8, I32, I64, PTR, VOID, Function, Module, Type, Value, constant
 from supple.runtime.cpus import usable_cpus
 from supple.targets.cpu.emit_expr import ExprEmitter, memory_type, register_type
+from supple.targets.cpu.instructions import for_cpu
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.motion import KernelFunction
 
@@ -77,7 +77,7 @@ def _emit_kernel(module: Module, name: str, kernel: Kernel, cpu: CPU) -> None:
     scheduled = bool(kernel.attrs.get("scheduled"))
     body = lower_stages(check_bounds(kernel)).body
     body = vectorize(body, cpu.lanes if scheduled else 1)
-    body = map_expressions(body, lambda value: rewrite(value, lambda node: expand(node, cpu.converts_float16)))
+    body = map_expressions(body, lambda value: rewrite(value, partial(for_cpu, cpu)))
     outputs = set(kernel.buffers).intersection(written_buffers(body))
     plan = _Plan(module, name, cpu, scheduled, scheduled and _can_share(body), private, outputs)
 

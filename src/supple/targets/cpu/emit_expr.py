@@ -14,6 +14,7 @@ from supple.arith import Dim, Symbol
 from supple.kernel.cost import on_stack
 from supple.kernel.expr import Apply, Buffer, Cast, Checked, Const, Expr, Index, Lane, Load, Storage, Var
 from supple.kernel.scalar import constant_value
+from supple.kernel.vector_math.dots import DOTS
 from supple.native import abi
 from supple.native.builder import (
     F16,
@@ -33,6 +34,7 @@ from supple.native.builder import (
     vector_constant,
 )
 from supple.nodes import post_order
+from supple.targets.cpu.instructions import select_instruction
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.motion import KernelFunction
 
@@ -106,6 +108,8 @@ class ExprEmitter:
                 operands = [self.widen(known[arg], node.lanes) for arg in args]
                 if op == "select":
                     return self.f.select(*operands)
+                if op in DOTS:
+                    return self._dot(op, *operands)
                 if dtypes.is_float(args[0].dtype):
                     return self._float(op, args, operands)
                 return self._integer(op, dtypes.is_signed(args[0].dtype), operands)
@@ -221,6 +225,9 @@ class ExprEmitter:
                     low, high = (self._read(node.buffer, type_, f.gep(base, start, type_.scalar)) for start in starts)
                     picks = [x - starts[0] if x < starts[0] + lanes else x - starts[1] + lanes for x in offsets]
                     return f.shuffle(low, high, picks)
+                if len(set(offsets)) == (span := max(offsets) - min(offsets) + 1) < lanes and span > 1:
+                    few = self._read(node.buffer, type_.vector(span), f.gep(base, min(offsets), type_.scalar))
+                    return f.shuffle(few, None, [x - min(offsets) for x in offsets])
                 places = [f.gep(base, offset, type_.scalar) for offset in offsets]
             case _:
                 pointers = self.address(node.buffer, node.indices[0], known)
@@ -292,6 +299,19 @@ class ExprEmitter:
             return f.cast("trunc", f.compute(wide, f"freeze {whole}"), type_)
         return f.cast("trunc" if narrows else "sext" if signed else "zext", value, type_)
 
+    def _dot(self, op: str, left: Value, right: Value, sums: Value) -> Value:
+        f, lanes = self.f, sums.type.lanes
+        row = select_instruction(self.cpu, op, lanes)
+        assert row is not None
+        if 32 * lanes > row.bits:
+            halves = range(lanes // 2), range(lanes // 2, lanes)
+            low, high = (self._dot(op, *(f.shuffle(x, None, half) for x in (left, right, sums))) for half in halves)
+            return f.shuffle(low, high, range(lanes))
+        numbers = [f.cast("bitcast", x, row.element.vector(row.bits // row.element.bits)) for x in (left, right)]
+        if row.accumulates:
+            return f.call(f"llvm.{row.intrinsic}", sums.type, sums, *numbers)
+        return f.add(sums, f.call(f"llvm.{row.intrinsic}", sums.type, *numbers))
+
     def _float(self, op: str, args: tuple[Expr, ...], operands: list[Value]) -> Value:
         f = self.f
         match op, operands:
@@ -307,7 +327,7 @@ class ExprEmitter:
                 a, b = (b, a) if is_number[1] else (a, b)
                 better = f.select(f.compare("olt" if op == "min" else "ogt", a, b), a, b)
                 return better if any(is_number) else f.select(f.compare("uno", a, a), a, better)
-            case "fma", [a, b, c] if not self.cpu.has_fma:
+            case "fma", [a, b, c] if not self.cpu.has("fma"):
                 return f.add(f.mul(a, b), c)
         return f.intrinsic(_FLOAT_INTRINSICS.get(op, op), *operands)
 

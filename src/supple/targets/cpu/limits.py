@@ -8,7 +8,7 @@ from supple.kernel.scalar import fma
 from supple.kernel.stmt import Kernel
 from supple.nodes import Attrs
 from supple.targets.cpu.machine import CPU
-from supple.targets.cpu.tile import tile_elements
+from supple.targets.cpu.nests import tile_elements
 
 _TASKS = 256
 _CHAINS = 12

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from supple.target import Target
 _AVX = ("avx",)
 _AVX2 = (*_AVX, "avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_BASELINES = {"x86_64": ("sse2",), "aarch64": ("neon",)}
 
 # LLVM ends the process when it is given a processor that it does not know, so names are checked against this table.
 _PROCESSORS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -44,6 +45,18 @@ _PROCESSORS: dict[str, dict[str, tuple[str, ...]]] = {
         (),
     ),
 }
+# The dot instructions of each. Code for one of these still runs on a machine that lacks them, and then does without.
+_DOTS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("alderlake", "raptorlake", "meteorlake"), ("avxvnni",)),
+    **dict.fromkeys(("cascadelake", "icelake-client", "icelake-server", "tigerlake"), ("avx512vnni",)),
+    **dict.fromkeys(("cooperlake", "znver4"), ("avx512vnni", "avx512bf16")),
+    **dict.fromkeys(
+        ("sapphirerapids", "emeraldrapids", "graniterapids", "znver5"), ("avx512vnni", "avx512bf16", "avxvnni")
+    ),
+    **dict.fromkeys(("cortex-a55", "cortex-a76", "cortex-a78", "neoverse-n1", "apple-m1"), ("dotprod",)),
+    **dict.fromkeys(("neoverse-n2", "neoverse-v1", "neoverse-v2"), ("dotprod", "i8mm", "bf16")),
+    **dict.fromkeys(("apple-m2", "apple-m3", "apple-m4"), ("dotprod", "i8mm", "bf16")),
+}
 _OPTIONS = ("mtriple", "mcpu", "mattr", "num-cores", "vector-width")
 _DEFAULT_CACHES = {1: 32 << 10, 2: 512 << 10}
 
@@ -57,11 +70,14 @@ class CPU:
     register_bits: int
     lanes: int  # of float32 in the vectors that schedules use, which by default fill a register
     registers: int
-    has_fma: bool
-    converts_float16: bool
+    enabled: frozenset[str] = field(repr=False)  # the features that schedules ask about
     cores: int  # work is cut finely enough for this many threads; any number may then run it
     l1_bytes: int
     l2_bytes: int
+
+    def has(self, feature: str) -> bool:
+        """NEON stands for x86's "fma" and "f16c" too."""
+        return feature in self.enabled or (feature in ("fma", "f16c") and "neon" in self.enabled)
 
     @staticmethod
     def from_target(target: Target) -> CPU:
@@ -93,6 +109,8 @@ class CPU:
         runs_here = same_family and enabled <= available
         if runs_here and name != host_name:  # a named CPU may have lesser extensions that this one lacks
             features += [feature for feature in host_features.split(",") if feature.startswith("-")]
+        dots = {x for x in _DOTS.get(name, ()) if f"-{x}" not in features}
+        dots &= available if runs_here and name != host_name else dots
         widest = 512 if "avx512f" in enabled else 256 if "avx" in enabled else 128
         bits = _integer(target, "vector-width", widest)
         if bits not in (128, 256, 512):
@@ -106,8 +124,7 @@ class CPU:
             register_bits=min(bits, widest),
             lanes=bits // 32,
             registers=32 if is_arm or bits == 512 or "avx512f" in enabled else 16,
-            has_fma=is_arm or "fma" in enabled,
-            converts_float16=is_arm or "f16c" in enabled,
+            enabled=frozenset({*enabled, *dots, *_BASELINES[family]}),
             cores=_integer(target, "num-cores", len(process_cpus())),
             l1_bytes=caches[1],
             l2_bytes=caches[2],

@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 
@@ -29,7 +29,7 @@ from supple.kernel.stmt import Kernel, Stage
 from supple.kernel.walk import index_dims, loads, names_in, reductions, substitute, substitute_body, symbols_in
 from supple.nodes import Names
 from supple.ops.calls import call_kernel, call_tir
-from supple.targets.cpu.tile import LINE_BYTES
+from supple.targets.cpu.nests import LINE_BYTES
 
 _PAGE_BYTES = 4096
 
@@ -73,7 +73,7 @@ def _merged(producer: Kernel, padder: Kernel) -> Kernel | None:
                 loops.store(padded, (*place, column), fill)
     params = tuple(padded if param == stage.buffer else param for param in producer.params)
     body = (*loops.finish(), replace(stage, buffer=padded, indices=indices(tuple(shifted))))
-    return replace(producer, params=params, body=body, private=True)
+    return replace(producer, params=params, body=body, private=True).noting(methods=["written into padding"])
 
 
 def _with_longer_rows(producer: Kernel, reader: Kernel, operand: Buffer) -> tuple[Kernel, Kernel] | None:
@@ -95,11 +95,12 @@ def _with_longer_rows(producer: Kernel, reader: Kernel, operand: Buffer) -> tupl
         params = tuple(longer if param == buffer else param for param in kernel.params)
         return replace(kernel, params=params, body=substitute_body(kernel.body, {}, {buffer: longer}), private=True)
 
-    return lengthened(producer, stage.buffer), lengthened(reader, operand)
+    return lengthened(producer, stage.buffer).noting(methods=["longer rows"]), lengthened(reader, operand)
 
 
 class _Rewriter:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, is_own: Callable[[Binding], bool]) -> None:
+        self._is_own = is_own
         self.kernels, self._names = module.kernels, Names(module.functions)
         self._known: dict[Kernel, str] = {}
         self._merged, self._with_longer_rows = cache(_merged), cache(_with_longer_rows)
@@ -109,8 +110,13 @@ class _Rewriter:
         match binding.value, binding.var.type:
             case Call(op, (Global(name), Tuple(args))), TensorType() if op is call_tir and name in self.kernels:
                 kernel, shapes = self.kernels[name], [getattr(x.type, "shape", None) for x in (*args, binding.var)]
-                is_own = kernel.params == kernel.buffers and [x.shape for x in kernel.buffers] == shapes
-                if is_own and kernel.attrs.get("in_bounds") and not kernel.attrs.get("scheduled"):
+                fits = kernel.params == kernel.buffers and [x.shape for x in kernel.buffers] == shapes
+                if (
+                    fits
+                    and kernel.attrs.get("in_bounds")
+                    and not kernel.attrs.get("scheduled")
+                    and self._is_own(binding)
+                ):
                     return name, args
         return None
 
@@ -147,6 +153,6 @@ class _Rewriter:
         return Block(tuple(bindings.values()), block.result)
 
 
-def pad_in_place(module: Module) -> Module:
-    rewriter = _Rewriter(module)
+def pad_in_place(module: Module, is_own: Callable[[Binding], bool]) -> Module:
+    rewriter = _Rewriter(module, is_own)
     return map_blocks(module, rewriter.block).with_functions(rewriter.kernels)

@@ -14,18 +14,21 @@ from functools import reduce
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
 from supple.kernel.axes import is_in_order, merge_contiguous, split_axes, stride, strides, with_axes
+from supple.kernel.constants import Constants
 from supple.kernel.cost import on_stack
-from supple.kernel.expr import Buffer, Expr, Index, Load, Reduce
+from supple.kernel.expr import Apply, Buffer, Expr, Index, Load, Reduce
 from supple.kernel.loops import Loops
-from supple.kernel.patterns import dot_factors, is_heavy, shared_prefix
-from supple.kernel.pieces import boundaries, pieces
+from supple.kernel.operands import dot_operands
+from supple.kernel.patterns import is_heavy, shared_prefix
+from supple.kernel.pieces import boundaries, each_piece, has_many_pieces, pieces
 from supple.kernel.predicate import predicate
 from supple.kernel.reduction import FLOAT32_TERMS, prefers_across, reduce_across, store
 from supple.kernel.scalar import cast
 from supple.kernel.stmt import LoopKind, Stage
 from supple.kernel.walk import index_dims, loads, reductions, replace_nodes, rewrite, substitute, symbols_in
+from supple.nodes import post_order
 from supple.targets.cpu.machine import CPU
-from supple.targets.cpu.tile import guess, named
+from supple.targets.cpu.nests import guess, named
 from supple.targets.cpu.transpose import transpose
 
 _MAP_BLOCK = 4096  # elements of the innermost axis in one task
@@ -83,13 +86,20 @@ def _row_of(loops: Loops, whole: Buffer, count: int) -> Buffer:
     return loops.allocate(row.name, row.shape, row.dtype, "local" if on_stack(row) else "thread")
 
 
-def schedule_stage(loops: Loops, stage: Stage, cpu: CPU) -> None:
-    """A parallel nest for one stage."""
+def schedule_map(loops: Loops, stage: Stage, _: Constants, cpu: CPU) -> bool:
+    _nest(loops, stage, cpu, "parallel")
+    return True
+
+
+def schedule_reduction(loops: Loops, stage: Stage, _: Constants, cpu: CPU) -> bool:
+    if not reductions(stage.value):
+        return False
     stage = merge_contiguous(split_axes(stage))
     match reductions(stage.value):
         case [Reduce("sum" | "prod" | "max" | "min", (_, *_)) as node] if _is_worth_sharing(stage, node, cpu):
             stage = _reduce_parts(loops, stage, node, cpu)
     _nest(loops, stage, cpu, "parallel")
+    return True
 
 
 def _is_worth_sharing(stage: Stage, node: Reduce, cpu: CPU) -> bool:
@@ -101,6 +111,7 @@ def _is_worth_sharing(stage: Stage, node: Reduce, cpu: CPU) -> bool:
 
 def _reduce_parts(loops: Loops, stage: Stage, node: Reduce, cpu: CPU) -> Stage:
     """Reduces a fixed number of parts in parallel, and gives the stage that combines them."""
+    loops.note("terms shared among threads")
     first, *others = node.axes
     extents = [axis.extent for axis in stage.axes]
     dtype = "float64" if node.op == "sum" and dtypes.is_float(node.dtype) else node.dtype
@@ -118,12 +129,28 @@ def _reduce_parts(loops: Loops, stage: Stage, node: Reduce, cpu: CPU) -> Stage:
 def _nest(loops: Loops, stage: Stage, cpu: CPU, kind: LoopKind) -> None:
     stage = merge_contiguous(split_axes(stage))
     if reductions(stage.value):
-        _whole_nest(loops, _in_streams(stage, cpu), cpu, kind)
+        _whole_nest(loops, _in_streams(loops, stage, cpu), cpu, kind)
+    elif stage.axes and has_many_pieces(stage.value):
+        _branching_nest(loops, stage, kind)
     elif _is_worth_cutting(stage, kind):
+        loops.note("cut into pieces")
         for piece in pieces(stage):
             _whole_nest(loops, merge_contiguous(piece), cpu, kind)
     else:
         _whole_nest(loops, stage, cpu, kind)
+
+
+def _branching_nest(loops: Loops, stage: Stage, kind: LoopKind) -> None:
+    loops.note("branches to its pieces")
+    *outer, inner = stage.axes
+    with _points(loops, outer, [(inner, _MAP_BLOCK)], kind) as (at, [(start, count)]):
+        row = with_axes(stage, [inner], {axis: named(loops, "at", x, axis.extent) for axis, x in at.items()})
+
+        def write(piece: Expr, first: Dim, last: Dim) -> None:
+            with loops.loop(inner.name, last - first, "vectorized") as step:
+                store(loops, replace(row, value=piece), {inner: first + step})
+
+        each_piece(loops, row.value, write, inner, start, start + count)
 
 
 def _is_worth_cutting(stage: Stage, kind: LoopKind) -> bool:
@@ -134,13 +161,14 @@ def _is_worth_cutting(stage: Stage, kind: LoopKind) -> bool:
     return found[-1][0] == stage.axes[-1] or any(step != 1 for step in strides(stage.value, stage.axes[-1]))
 
 
-def _in_streams(stage: Stage, cpu: CPU) -> Stage:
+def _in_streams(loops: Loops, stage: Stage, cpu: CPU) -> Stage:
     """Makes each term of a long sum from one of each quarter. Memory serves four streams faster than one, and only
     a quarter of the additions are then in float64."""
     match reductions(stage.value):
         case [Reduce("sum", (axis,), (term,)) as node] if node.dtype == "float32" and isinstance(axis.extent, int):
             is_long = axis.extent > FLOAT32_TERMS * (1 if prefers_across(stage) else 4 * cpu.lanes)
             if is_long and axis.extent % _STREAMS == 0 and axis.start == 0:
+                loops.note("streams of terms")
                 step = Symbol(axis.name, 0, axis.extent // _STREAMS)
                 terms = [substitute(term, {axis: step + stream * step.extent}) for stream in range(_STREAMS)]
                 shorter = Reduce("sum", (step,), (reduce(Expr.__add__, terms),))
@@ -157,6 +185,7 @@ def _whole_nest(loops: Loops, stage: Stage, cpu: CPU, kind: LoopKind) -> None:
 
     *outer, inner = stage.axes
     if is_reduction and (copies := _neighbours(stage)) > 1:
+        loops.note("neighbours share weights")
         beside, copy = outer.pop(), Symbol(loops.names.fresh("copy"), 0, copies)
         slots = cpu.lanes * (cpu.registers // 16)
         with _points(loops, outer, [(beside, copies), (inner, slots)], kind) as (at, [(first, _), (start, count)]):
@@ -170,7 +199,8 @@ def _whole_nest(loops: Loops, stage: Stage, cpu: CPU, kind: LoopKind) -> None:
             reduce_across(loops, with_axes(stage, [inner], at), start, count, slots)
         return
 
-    if found := _transposed_load(stage):
+    if found := _transposed_read(stage):
+        loops.note("transposed in registers")
         load, across = found
         outer.remove(across)
         with _points(loops, outer, [(inner, _TRANSPOSE_BLOCK), (across, _TRANSPOSE_BLOCK)], kind) as (at, blocks):
@@ -210,19 +240,30 @@ def _neighbours(stage: Stage) -> int:
     match reductions(stage.value):
         case [node] if any(beside in axis.reach for axis in node.axes):
             return 1  # they would take different numbers of steps
-        case [node] if any(beside not in symbols_in(factor) for factor in dot_factors(node) or ()):
+        case [node] if any(beside not in operand.symbols for operand in dot_operands(node) or ()):
             return min(range(min(size, 7), 0, -1), key=lambda copies: -(-size // copies) * (copies + 2), default=1)
     return 1
 
 
-def _transposed_load(stage: Stage) -> tuple[Load, Symbol] | None:
-    """A load that is consecutive along an outer axis and not along the innermost, with that outer axis."""
+def _transposed_read(stage: Stage) -> tuple[Expr, Symbol] | None:
+    """A load, or a lazy choice among loads, that is consecutive along an outer axis and not along the innermost, with
+    that outer axis."""
     *outer, inner = stage.axes
-    for load in loads(predicate(stage.value)):
-        if load.mask is None and stride(load.buffer, load.indices, inner) not in (0, 1) and index_dims(load.indices):
+
+    def is_read(node: Expr) -> bool:
+        return isinstance(node, Load) or (isinstance(node, Apply) and node.op == "if_then_else")
+
+    for read in filter(is_read, post_order([stage.value], lambda node: () if is_read(node) else node.operands)):
+        found = loads(predicate(read))
+        if found and all(index_dims(x.indices) and stride(x.buffer, x.indices, inner) not in (0, 1) for x in found):
+            masked = symbols_in(*(x.mask for x in found if x.mask is not None))
             for axis in outer:
-                if strides(load, axis) == [1] and not arith.prove_lt(axis.extent, 4):
-                    return load, axis
+                if (
+                    axis not in masked
+                    and strides(read, axis) == [1] * len(loads(read))
+                    and not arith.prove_lt(axis.extent, 4)
+                ):
+                    return read, axis
     return None
 
 

@@ -9,7 +9,7 @@ from supple.arith import Dim
 from supple.kernel.expr import Expr
 from supple.kernel.loops import Loops
 from supple.targets.cpu.machine import CPU
-from supple.targets.cpu.tile import tile_elements
+from supple.targets.cpu.nests import tile_elements
 
 
 def transpose(

@@ -23,8 +23,8 @@ from supple.arith import Dim, Symbol
 from supple.kernel.expr import Apply, Buffer, Const, Expr, Index
 from supple.kernel.loops import Loops
 from supple.kernel.patterns import Attention
-from supple.kernel.reduction import store
-from supple.kernel.scalar import apply, cast, fma, if_then_else, select
+from supple.kernel.reduction import inverse_total, store
+from supple.kernel.scalar import apply, cast, fma, if_then_else
 from supple.kernel.stmt import Stage, TileProduct
 from supple.kernel.vector_math import exp_of_non_positive
 from supple.kernel.walk import replace_nodes, substitute
@@ -185,17 +185,20 @@ class _Thread:
             held, feature = self.place(slot)
             query = self.first_query + self.row(held)
             with loops.when(below(query, size_of(form.queries)) & below(feature, size_of(form.features))):
-                mean = select(apply("eq", totals[held], 0), 0, results[slot] / totals[held])
+                mean = results[slot] * inverse_total(form.mean, totals[held])
                 at = self.batch | point(form.queries, query) | point(form.features, feature)
                 store(loops, replace(stage, value=replace_nodes(stage.value, {form.mean: mean})), at)
 
     def _visible_keys(self) -> Dim:
-        """How many leading keys any query of the block may see, which a causal mask makes fewer than all."""
+        """How many leading keys any query of the block may see, which a causal mask makes fewer than all.
+
+        PyTorch's own causal kernels do not read the others either. A softmax that is spelled out does, and sees a NaN.
+        """
         form, (position,) = self.form, self.form.mean.axes
         match form.logit, form.queries:
             case Apply("select", (Apply("le", (Index(key), Index(last))), _, Const(hidden))), (*others, query):
                 is_causal = key == position and hidden == -math.inf and arith.stride_in(last, query) == 1
-                if is_causal and arith.symbols(last).isdisjoint([position, *others]):
+                if is_causal and len(form.mean.args) == 2 and arith.symbols(last).isdisjoint([position, *others]):
                     latest = self.first_query % query.extent + self.tiling.queries - 1
                     return arith.minimum(position.extent, arith.substitute(last, self.batch | {query: latest}) + 1)
         return position.extent

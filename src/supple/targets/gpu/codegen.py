@@ -1,4 +1,4 @@
-"""Turns kernels into the source of a device program, and for CUDA into machine code.
+"""Turns kernels into the source of a device program.
 
 Each "block" loop of a kernel, with the "thread" loop that is its body, becomes one device function. A kernel without
 such loops runs in order on a single thread, which is right for any kernel and for arguments that overlap.
@@ -36,20 +36,9 @@ from supple.kernel.walk import (
     written_buffers,
 )
 from supple.runtime.devices import code
-from supple.runtime.devices.nvrtc import compile_cuda
 from supple.target import DEVICE_TYPES, Target
 from supple.targets.gpu.dialects import DIALECTS, VECTOR_BYTES, Dialect, memory_type, value_type
 from supple.targets.gpu.emit_expr import Checks, ExprEmitter, index_type
-from supple.targets.gpu.machine import architecture
-
-
-def compile_kernels(kernels: Mapping[str, Kernel], target: Target) -> code.Code:
-    """OpenCL's source is compiled by the driver, at the first call."""
-    emitted = emit_kernels(kernels, target)
-    if target.kind != "cuda":
-        return emitted
-    name = architecture(target)
-    return replace(emitted, architecture=name, binary=compile_cuda(emitted.source, name).cubin)
 
 
 def emit_kernels(kernels: Mapping[str, Kernel], target: Target) -> code.Code:

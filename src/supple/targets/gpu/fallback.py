@@ -7,12 +7,15 @@ independent, and run the others in order inside it. Where no loop is independent
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from supple import arith
 from supple.arith import Symbol
+from supple.kernel.axes import with_axes
 from supple.kernel.cost import on_stack
 from supple.kernel.expr import Buffer, Expr, Index
 from supple.kernel.loops import Loops
+from supple.kernel.pieces import each_piece
 from supple.kernel.reduction import lower_stages, store
 from supple.kernel.stmt import Allocate, Body, For, Kernel, Let, Stage, Stmt, Store
 from supple.kernel.walk import expressions, free_symbols, loads, statements, substitute_body, written_buffers
@@ -22,7 +25,8 @@ from supple.targets.gpu.machine import GPU
 
 def schedule_elements(loops: Loops, stage: Stage, gpu: GPU) -> None:
     with thread_for_each(loops, size_of(stage.axes), gpu) as item:
-        store(loops, stage, point(stage.axes, item))
+        element = with_axes(stage, (), point(stage.axes, item))
+        each_piece(loops, element.value, lambda piece, *_: store(loops, replace(element, value=piece), {}))
 
 
 def schedule_in_order(loops: Loops, body: Body) -> None:

@@ -21,9 +21,9 @@ from supple.passes.legalize_ops import define_kernel, tensor_operands
 from supple.runtime.devices.code import Product
 from supple.runtime.devices.cublas import DTYPES
 from supple.target import Target
-from supple.targets.gpu.dispatch import placed_for
-from supple.targets.gpu.machine import GPU
-from supple.targets.gpu.schedule import device_of, schedule_kernel
+from supple.targets import target_of
+from supple.targets.dispatch import placed_for
+from supple.targets.schedule import schedule_kernel
 
 _LEAST_PRODUCTS = 1 << 33  # from which a product takes far longer than an epilogue does on its own
 
@@ -36,10 +36,10 @@ def dispatch_cublas(module: Module, target: Target) -> Module:
         call = binding.value
         if isinstance(call, Call) and call.type == binding.var.type and (product := _large_product(call)):
             operands = tuple(tensor_operands(call))
-            if (placed := device_of(operands, target).target).kind == "cuda":
+            if (placed := target_of(operands, target)).kind == "cuda":
                 key = call.op, *(operand.type for operand in operands)
                 if key not in known:
-                    kernel = schedule_kernel(define_kernel(call).kernel, GPU.from_target(placed))
+                    kernel = schedule_kernel(define_kernel(call).kernel, placed).noting(methods=["cuBLAS"])
                     known[key] = names.fresh(call.op.name)
                     kernels[known[key]] = kernel.with_attr("cublas", astuple(product))
                 binding = replace(binding, value=call_kernel(known[key], kernels[known[key]], operands, call.type))

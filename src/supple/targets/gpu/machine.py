@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from supple.errors import SuppleValueError
@@ -12,16 +11,11 @@ from supple.runtime.devices import open_device
 from supple.runtime.devices.base import DeviceError
 from supple.target import DEVICE_TYPES, Target
 
-KINDS = ("cuda", "opencl")
 WARP = 32
 
 _SHARED_BYTES = {"cuda": 48 << 10, "opencl": 32 << 10}  # what every device of the kind gives a block
 _FIRST_TENSOR_CORES = 80  # of those that multiply 16x16 by 16x8 in both half types
 _OPTIONS = ("device", "max-threads", "shared-bytes")
-
-
-def is_gpu(target: Target) -> bool:
-    return target.kind in KINDS
 
 
 @dataclass(frozen=True)
@@ -59,24 +53,6 @@ def architecture(target: Target) -> str:
     if not re.fullmatch("sm_[0-9]{2,3}[af]?", stated):
         raise SuppleValueError(f"target {target}: an architecture is written like sm_90, not {stated!r}")
     return stated
-
-
-def completed(target: Target) -> Target:
-    """`target`, checked, and with whatever depends on this machine's GPU spelled out."""
-    if is_gpu(target):
-        GPU.from_target(target)
-    if target.kind != "cuda":
-        return target
-    return Target({**dict(target.options), "kind": "cuda", "arch": architecture(target)}, target.host)
-
-
-def target_of(examples: object) -> Target:
-    """The target for the first tensor on a GPU among nested example arguments, or else this CPU."""
-    if isinstance(examples, Mapping | list | tuple):
-        found = map(target_of, examples.values() if isinstance(examples, Mapping) else examples)
-        return next(filter(is_gpu, found), Target())
-    kind, _, number = str(getattr(examples, "device", "")).partition(":")
-    return Target(f"{kind} -device={number or 0}") if kind in KINDS else Target()
 
 
 def _number(target: Target, name: str, default: int, lowest: int) -> int:

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 
 from supple import dtypes
 from supple.arith import Dim, Symbol
-from supple.kernel.axes import strides
 from supple.kernel.expr import Buffer, Expr
 from supple.kernel.loops import Loops
-from supple.kernel.patterns import operand_load
+from supple.kernel.operands import Operand
 from supple.kernel.scalar import cast, if_then_else
 from supple.kernel.walk import substitute
 from supple.targets.gpu.dialects import VECTOR_BYTES
@@ -23,28 +22,26 @@ from supple.targets.gpu.grid import below, in_turns, point, size_of
 
 @dataclass(frozen=True)
 class Matrix:
-    """`value` over two groups of axes. A product sums over the `depth`."""
+    """`operand` over two groups of axes. A product sums over the `depth`."""
 
-    value: Expr
+    operand: Operand
     across: Sequence[Symbol]
     depth: Sequence[Symbol]
 
     @property
     def stored_dtype(self) -> str:
-        load = operand_load(self.value)
-        assert load is not None
-        return load.dtype
+        return self.operand.value.dtype if self.operand.is_decoded else self.operand.codes.dtype
 
     @property
     def is_depth_first(self) -> bool:
         """Whether memory is read in order along the depth, rather than across."""
-        return not self.across or strides(self.value, self.across[-1]) != [1]
+        return not self.across or self.operand.stride(self.across[-1]) != 1
 
 
 def half_type(*operands: Matrix) -> str | None:
     """The half type that all operands are widened from, which makes their product one for tensor cores."""
     first = operands[0].stored_dtype
-    is_uniform = all(x.stored_dtype == first and x.value.dtype == "float32" for x in operands)
+    is_uniform = all(x.stored_dtype == first and x.operand.value.dtype == "float32" for x in operands)
     return first if is_uniform and dtypes.is_half(first) else None
 
 
@@ -78,10 +75,9 @@ class Tile:
         (slow, fast), (first_line, first) = (matrix.across, matrix.depth)[::order], start[::order]
         lines, length = self.buffer.shape[0], self.buffer.shape[1] - _padding(dtype)
         lanes = VECTOR_BYTES // 2
-        if not (dtypes.is_half(dtype) and fast and fast[-1].extent % lanes == 0):
+        if not (dtypes.is_half(dtype) and fast and fast[-1].extent % lanes == 0) or matrix.operand.lookups:
             lanes = 1
-        source = operand_load(matrix.value) if dtype == matrix.stored_dtype else matrix.value
-        assert source is not None
+        source = matrix.operand.value if dtype == matrix.operand.value.dtype else matrix.operand.codes
         with in_turns(loops, lines * length // lanes, thread, threads, "unrolled") as item:
             line, offset = item // (length // lanes), item % (length // lanes) * lanes
             is_inside = below(first_line + line, size_of(slow)) & below(first + offset, size_of(fast))

@@ -9,8 +9,9 @@ from supple.errors import SuppleValueError
 from supple.frontends.onnx.convert import Node, Subgraph, converts
 from supple.frontends.onnx.loops import TRUE, Iteration, iterate
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import moved, rank_of, require_count, shape_of
+from supple.frontends.onnx.values import moved, require_count
 from supple.ir.expr import Constant, Expr
+from supple.ir.values import rank_of, shape_of
 from supple.ops import validate
 
 _ENDLESS = Constant.snapshot(dtypes.limits("int64")[1], "int64")

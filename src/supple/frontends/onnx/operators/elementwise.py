@@ -11,8 +11,8 @@ from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.folding import known_integers
 from supple.frontends.onnx.scope import stretched
 from supple.frontends.onnx.tensors import dtype_for
-from supple.frontends.onnx.values import cast, dtype_of, shape_of
 from supple.ir.expr import OPERATORS, Expr
+from supple.ir.values import cast, dtype_of, shape_of
 from supple.ops import validate
 
 _SAME_NAME = (

@@ -6,8 +6,9 @@ from supple import dtypes, ops
 from supple.errors import SuppleValueError
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.scope import Scope, stretched
-from supple.frontends.onnx.values import cast, dtype_of, moved, rank_of, shape_of
+from supple.frontends.onnx.values import moved
 from supple.ir.expr import Expr
+from supple.ir.values import cast, dtype_of, rank_of, shape_of
 
 
 def product(scope: Scope, a: Expr, b: Expr) -> Expr:

@@ -10,8 +10,9 @@ from supple import ops
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.loops import TRUE, Iteration, iterate
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import along, cast, dtype_of, moved, require_count, shape_of
+from supple.frontends.onnx.values import along, moved, require_count
 from supple.ir.expr import Expr
+from supple.ir.values import cast, dtype_of, shape_of
 from supple.ops import validate
 
 # Each activation, with the defaults of the `alpha` and `beta` that it takes.

@@ -17,8 +17,9 @@ from supple.arith import Dim
 from supple.errors import SuppleValueError
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import along, cast, dtype_of, rank_of, require_count, reshaped, shape_of, size_of
+from supple.frontends.onnx.values import along, require_count, reshaped, size_of
 from supple.ir.expr import Expr
+from supple.ir.values import cast, dtype_of, rank_of, shape_of
 from supple.ops import validate
 
 _TIE = 1e-6  # a coordinate this close to the middle between two pixels counts as lying there

@@ -10,8 +10,9 @@ from supple import arith, dtypes, ops
 from supple.arith import Dim
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.operators.resizing import filter_weight
-from supple.frontends.onnx.values import along, cast, dtype_of, moved, shape_of
+from supple.frontends.onnx.values import along, moved
 from supple.ir.expr import Expr
+from supple.ir.values import cast, dtype_of, shape_of
 from supple.ops import validate
 
 _MODES = {"bilinear": "linear", "bicubic": "cubic", "linear": "linear", "cubic": "cubic", "nearest": "nearest"}

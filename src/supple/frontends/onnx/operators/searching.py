@@ -8,8 +8,9 @@ from supple import arith, ops
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.loops import TRUE, Iteration, iterate
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import cast, moved, rank_of, reshaped, scalar, shape_of, size_of
+from supple.frontends.onnx.values import moved, reshaped, scalar, size_of
 from supple.ir.expr import Expr
+from supple.ir.values import cast, rank_of, shape_of
 from supple.ops import validate
 
 

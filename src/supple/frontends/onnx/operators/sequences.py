@@ -6,9 +6,9 @@ from supple import ops
 from supple.errors import SuppleIndexError, SuppleTypeError, UnsupportedError
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.operators.slicing import pieces
-from supple.frontends.onnx.values import rank_of, shape_of
 from supple.ir.expr import Constant, Expr, Tuple
 from supple.ir.limits import ITEMS
+from supple.ir.values import rank_of, shape_of
 from supple.ops import validate
 
 

@@ -10,8 +10,9 @@ from supple.errors import SuppleValueError, UnsupportedError
 from supple.frontends.onnx.axes import with_axes
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import cast, dtype_of, moved, rank_of, shape_of, size_of
+from supple.frontends.onnx.values import moved, size_of
 from supple.ir.expr import Expr
+from supple.ir.values import cast, dtype_of, rank_of, shape_of
 
 
 def _transformed(x: Expr, length: Dim, inverse: bool, onesided: bool) -> Expr:

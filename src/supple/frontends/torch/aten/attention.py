@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from supple import arith, ops
-from supple.frontends.torch.aten.common import as_wide, aten, rank_of, swapped
-from supple.frontends.torch.convert import Context, Declined, Operand, cast, converts, dtype_of, shape_of
+from supple.frontends.torch.aten.common import as_wide, aten, swapped
+from supple.frontends.torch.convert import Context, Declined, Operand, converts
 from supple.ir.expr import Expr
+from supple.ir.values import cast, dtype_of, rank_of, shape_of
 
 
 def _for_each_query_head(x: Expr, query: Expr) -> Expr:

@@ -10,8 +10,9 @@ import torch
 
 from supple import dtypes, ops
 from supple.arith import Dim
-from supple.frontends.torch.convert import Context, Declined, Operand, Operator, cast, dtype_of, shape_of
+from supple.frontends.torch.convert import Context, Declined, Operand, Operator
 from supple.ir.expr import Expr
+from supple.ir.values import cast, dtype_of, rank_of, shape_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -19,10 +20,6 @@ aten, prims = torch.ops.aten, torch.ops.prims
 def named(names: str) -> list[Operator]:
     """The ATen packets with these names, and the primitives of the same names, which decompositions end in."""
     return [getattr(space, name) for name in names.split() for space in (aten, prims) if hasattr(space, name)]
-
-
-def rank_of(x: Expr) -> int:
-    return len(shape_of(x))
 
 
 def as_value(x: Operand, dtype: str) -> Operand:

@@ -8,9 +8,10 @@ from typing import Any
 
 from supple import dtypes, ops
 from supple.arith import Dim
-from supple.frontends.torch.aten.common import along, aten, batched, rank_of, swapped, unbatched
-from supple.frontends.torch.convert import Context, cast, converts, dtype_of, shape_of
+from supple.frontends.torch.aten.common import along, aten, batched, swapped, unbatched
+from supple.frontends.torch.convert import Context, converts
 from supple.ir.expr import OPERATORS, Expr
+from supple.ir.values import cast, dtype_of, rank_of, shape_of
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from typing import Any
 
 from supple import dtypes, ops
 from supple.frontends.torch.aten.common import as_tensor, as_value, aten, broadcast, named, prims, promoted, widened
-from supple.frontends.torch.convert import Context, Declined, Operand, cast, converts, define, dtype_of
+from supple.frontends.torch.convert import Context, Declined, Operand, converts, define
 from supple.ir.expr import OPERATORS, Expr
+from supple.ir.values import cast, dtype_of
 from supple.kernel.scalar import UNARY_MATH
 
 # Supple's operator, and the ATen operators that are it once their operands have the dtype of the result.

@@ -7,9 +7,10 @@ from typing import Any
 
 from supple import ops
 from supple.arith import Dim
-from supple.frontends.torch.aten.common import as_tensor, aten, broadcast, rank_of, with_axis, with_shape
-from supple.frontends.torch.convert import Context, Declined, Operand, cast, converts, define, dtype_of, shape_of
+from supple.frontends.torch.aten.common import as_tensor, aten, broadcast, with_axis, with_shape
+from supple.frontends.torch.convert import Context, Declined, Operand, converts, define
 from supple.ir.expr import Expr
+from supple.ir.values import cast, dtype_of, rank_of, shape_of
 from supple.ops.broadcasting import broadcast_shapes
 
 define(aten.embedding, lambda call, weight, indices, *gradient_options: ops.nn.embedding(weight, indices))

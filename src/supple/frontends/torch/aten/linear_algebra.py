@@ -9,8 +9,9 @@ from typing import Any
 from supple import dtypes, ops
 from supple.frontends.torch.aten.common import as_value, aten, broadcast, named, widened
 from supple.frontends.torch.aten.reductions import norm
-from supple.frontends.torch.convert import Context, Operand, cast, converts, define, shape_of
+from supple.frontends.torch.convert import Context, Operand, converts, define
 from supple.ir.expr import Expr
+from supple.ir.values import cast, shape_of
 
 define(named("matmul mm bmm mv dot vdot linalg_matmul"), lambda call, x, y: ops.matmul(*call.promote(x, y)))
 define(aten._int_mm, lambda call, x, y: ops.matmul(x, y, call.dtype))

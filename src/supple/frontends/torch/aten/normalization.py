@@ -13,9 +13,10 @@ import numpy as np
 
 from supple import arith, dtypes, ops
 from supple.arith import Dim
-from supple.frontends.torch.aten.common import along, as_wide, aten, rank_of, with_axis, with_shape
-from supple.frontends.torch.convert import Context, Declined, Result, cast, converts, define, dtype_of, shape_of
+from supple.frontends.torch.aten.common import along, as_wide, aten, with_axis, with_shape
+from supple.frontends.torch.convert import Context, Declined, Result, converts, define
 from supple.ir.expr import Expr
+from supple.ir.values import cast, dtype_of, rank_of, shape_of
 
 
 def _softmax(op: Callable[..., Expr], call: Context, x: Expr, axis: int, dtype_option: object) -> Expr:

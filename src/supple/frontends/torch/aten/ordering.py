@@ -7,10 +7,11 @@ from functools import partial
 
 from supple import ops
 from supple.arith import Dim
-from supple.frontends.torch.aten.common import aten, rank_of, with_axis, with_shape
+from supple.frontends.torch.aten.common import aten, with_axis, with_shape
 from supple.frontends.torch.aten.indexing import nonzero
-from supple.frontends.torch.convert import Context, Declined, Result, cast, converts, define, shape_of
+from supple.frontends.torch.convert import Context, Declined, Result, converts, define
 from supple.ir.expr import Expr
+from supple.ir.values import cast, rank_of, shape_of
 
 
 @converts(aten.argsort)

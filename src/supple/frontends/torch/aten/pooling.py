@@ -9,8 +9,9 @@ from typing import Any
 from supple import arith, ops
 from supple.arith import Dim
 from supple.frontends.torch.aten.common import batched, named, unbatched, with_shape
-from supple.frontends.torch.convert import Context, Converter, Result, define, shape_of
+from supple.frontends.torch.convert import Context, Converter, Result, define
 from supple.ir.expr import OPERATORS, Expr
+from supple.ir.values import shape_of
 
 
 def _pooled(name: str, rank: int, call: Context, x: Expr, *options: Any, **named_options: Any) -> Result:

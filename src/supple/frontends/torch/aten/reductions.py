@@ -7,8 +7,9 @@ from functools import partial
 
 from supple import dtypes, ops
 from supple.frontends.torch.aten.common import as_wide, aten, named, prims
-from supple.frontends.torch.convert import Context, Declined, Operand, cast, converts, define, shape_of
+from supple.frontends.torch.convert import Context, Declined, Operand, converts, define
 from supple.ir.expr import Expr
+from supple.ir.values import cast, shape_of
 
 Axes = int | Sequence[int] | None
 

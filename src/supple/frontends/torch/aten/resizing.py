@@ -17,8 +17,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from supple import arith, dtypes, ops
 from supple.arith import Dim
 from supple.frontends.torch.aten.common import named
-from supple.frontends.torch.convert import Context, Declined, cast, converts, define, shape_of
+from supple.frontends.torch.convert import Context, Declined, converts, define
 from supple.ir.expr import OPERATORS, Expr
+from supple.ir.values import cast, shape_of
 
 _SMALL_IMAGE = 128  # the greatest height plus width of a result that is small
 _MANY_CHANNELS = 4

@@ -14,23 +14,14 @@ from supple.frontends.torch.aten.common import (
     aten,
     broadcast,
     named,
-    rank_of,
     with_axis,
     with_shape,
 )
 from supple.frontends.torch.aten.indexing import is_mask, positions_and_axes
-from supple.frontends.torch.convert import (
-    Context,
-    Operand,
-    Result,
-    cast,
-    converts,
-    define,
-    dtype_of,
-    shape_of,
-)
+from supple.frontends.torch.convert import Context, Operand, Result, converts, define
 from supple.ir.expr import Expr
 from supple.ir.types import TensorType
+from supple.ir.values import cast, dtype_of, rank_of, shape_of
 
 _REDUCTIONS = {
     None: "update", "add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod": "mul", "amax": "max",

@@ -8,18 +8,10 @@ from typing import Any
 
 from supple import dtypes, ops
 from supple.arith import Dim
-from supple.frontends.torch.aten.common import (
-    as_value,
-    aten,
-    broadcast,
-    named,
-    rank_of,
-    swapped,
-    with_axis,
-    with_shape,
-)
-from supple.frontends.torch.convert import Context, Declined, Operand, cast, converts, define, dtype_of, shape_of
+from supple.frontends.torch.aten.common import as_value, aten, broadcast, named, swapped, with_axis, with_shape
+from supple.frontends.torch.convert import Context, Declined, Operand, converts, define
 from supple.ir.expr import Expr, ShapeValue
+from supple.ir.values import cast, dtype_of, rank_of, shape_of
 from supple.ops.memory import view
 from supple.ops.slicing import clamped
 

@@ -1,0 +1,312 @@
+"""Winograd's algorithm for 3x3 convolutions with constant weights.
+
+A square of `size` by `size` outputs needs `(size + 2)**2` products for each pair of channels rather than `9 * size**2`.
+Inputs and weights are evaluated as polynomials at a few points, the values are multiplied (a matrix product over the
+channels for each point), and the outputs are interpolated. The weights are transformed at compile time, the inputs in a
+first parallel loop, and the outputs by the task that made them, together with the epilogue.
+
+The points come in pairs of opposite sign, so the transforms share their even and odd halves. They lie near 1 in
+magnitude, which keeps the error within about ten times that of the direct sum.
+
+That error is relative to the largest input of a square, so two cases get the direct sum. One is weights so plain that
+the direct sum may be exact, as in counting neighbours. The other is a square whose outputs are not finite, or differ by
+orders of magnitude from pixel to pixel: then an input has reached outputs that should never have read it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial, reduce
+
+import numpy as np
+
+from supple import arith
+from supple.arith import Dim, Symbol
+from supple.kernel.axes import split_axes
+from supple.kernel.constants import Constants, Packing
+from supple.kernel.evaluate import Array
+from supple.kernel.expr import Buffer, Expr, Reduce
+from supple.kernel.loops import Loops
+from supple.kernel.patterns import Contraction, Declined
+from supple.kernel.reduction import reduce_along, store
+from supple.kernel.scalar import apply, fma, select
+from supple.kernel.stmt import Stage
+from supple.kernel.walk import reductions, replace_nodes, substitute
+from supple.targets.cpu.machine import CPU
+from supple.targets.cpu.nests import guess, named, task_index
+from supple.targets.cpu.products.micro import multiply_add_of
+from supple.targets.cpu.products.tile import Lookahead, RowTiles, Tile, multiply
+
+_POINTS = {2: (1.0,), 4: (0.625, 1.5)}  # with their opposites, 0 and infinity
+_WEIGHT_CYCLES = 0.8  # to stream one weight from memory, on each core
+_TRANSFORM_CYCLES = 6  # for one vector of transformed values, on the way in or out
+_PLAIN_BITS = 12  # which leave half of a float32 to the inputs and the sum
+_PLAIN_VALUES = 16
+_SAMPLE = 4096  # weights
+_WIDEST_RANGE = 2.0**14  # between the pixels of a square, in the sizes of their outputs
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """A stage whose reduction is `sum(data[..., y + dy, x + dx, c] * weights[n, c, dy, dx])`."""
+
+    stage: Stage
+    form: Contraction
+    y: Symbol
+    x: Symbol
+    dy: Symbol
+    dx: Symbol
+    c: Symbol
+    size: int
+
+    @staticmethod
+    def match(stage: Stage, form: Contraction, cpu: CPU) -> Winograd | None:
+        """The stage as a convolution of `form.left`, if the algorithm applies and should save time."""
+        if form.batch or len(form.columns) != 1 or len(form.rows) < 2 or len(form.product.axes) != 3:
+            return None
+        data, (n,), (y, x), (c, dy, dx) = form.left, form.columns, form.rows[-2:], form.product.axes
+        if data.value != data.codes or data.lookups or data.codes.dtype != "float32" or data.stride(c) != 1:
+            return None
+        for tap, at in ((dy, y), (dx, x)):
+            if tap.extent != 3 or data.stride(tap) is None or data.stride(tap) != data.stride(at):
+                return None
+        images, pair = guess(arith.product(axis.extent for axis in form.rows[:-2]), 1), guess(c.extent * n.extent)
+
+        def cycles(products: int, rows: int, transformed: int) -> float:
+            multiplying = max(rows / (2 * cpu.lanes), _WEIGHT_CYCLES) + 0.3 * min(
+                rows / (2 * cpu.lanes), _WEIGHT_CYCLES
+            )
+            return products * (pair * multiplying + rows * transformed * _TRANSFORM_CYCLES / cpu.lanes)
+
+        def cycles_at(size: int) -> float:
+            squares = images * -(-guess(y.extent) // size) * -(-guess(x.extent) // size)
+            return cycles((size + 2) ** 2, squares, guess(c.extent + n.extent))
+
+        size = min(_POINTS, key=cycles_at)
+        pays = cycles_at(size) < 0.85 * cycles(9, images * guess(y.extent) * guess(x.extent), 0)
+        return Winograd(stage, form, y, x, dy, dx, c, size) if pays else None
+
+
+@cache
+def _matrices(size: int) -> tuple[Array, Array]:
+    """The transforms of the inputs and of the weights. Row 0 is for the point 0, and the last for infinity."""
+    points = [0.0, *(sign * point for point in _POINTS[size] for sign in (1, -1))]
+    others = [np.polynomial.polynomial.polyfromroots([q for q in points if q != p]) for p in points]
+    inputs = np.array([*(np.append(row, 0) for row in others), np.polynomial.polynomial.polyfromroots(points)])
+    weights = [
+        p ** np.arange(3) / np.polynomial.polynomial.polyval(p, row) for p, row in zip(points, others, strict=True)
+    ]
+    return inputs.round(12), np.array([*weights, [0, 0, 1]])
+
+
+def _combination(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
+    terms = sorted(((c, v) for c, v in zip(coefficients, values, strict=True) if c), key=lambda term: term[0] != 1)
+    total = terms[0][1] * float(terms[0][0])
+    for coefficient, value in terms[1:]:
+        total = total + value if coefficient == 1 else fma(value, float(coefficient), total)
+    return total
+
+
+def _transform_inputs(size: int, values: Sequence[Expr]) -> list[Expr]:
+    matrix = _matrices(size)[0]
+    result = [_combination(matrix[0], values)]
+    for row in matrix[1:-1:2]:  # the row for the opposite point differs in the signs of its odd entries
+        even, odd = (_combination(row[parity::2], values[parity::2]) for parity in (0, 1))
+        result += [even + odd, even - odd]
+    return [*result, _combination(matrix[-1], values)]
+
+
+def _transform_outputs(size: int, values: Sequence[Expr]) -> list[Expr]:
+    pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
+    return [
+        _combination(
+            [power == 0, *(point**power for point in _POINTS[size]), power == size - 1],
+            [values[0], *(a - b if power % 2 else a + b for a, b in pairs), values[-1]],
+        )
+        for power in range(size)
+    ]
+
+
+def _in_two_dimensions(
+    loops: Loops,
+    count: Dim,
+    span: int,
+    transform: Callable[[Sequence[Expr]], list[Expr]],
+    read: Callable[[Dim, Dim, Dim], Expr],
+    write: Callable[[Dim, Dim, Dim, Expr], None],
+    lanes: int,
+) -> None:
+    """Transforms the columns and then the rows of a square, for each of `count` channels."""
+    results = len(transform([read(0, 0, 0)] * span))
+    with loops.loop("vector", arith.ceildiv(count, lanes)) as vector:
+        half, valid = (
+            loops.allocate("half", (results, span, lanes), "float32"),
+            arith.minimum(lanes, count - vector * lanes),
+        )
+        with loops.loop("j", span) as j, loops.loop("lane", valid, "vectorized") as lane:
+            column = [loops.let("value", read(i, j, vector * lanes + lane)) for i in range(span)]
+            for at, value in enumerate(transform(column)):
+                loops.store(half, (at, j, lane), value)
+        with loops.loop("i", results) as i, loops.loop("lane", valid, "vectorized") as lane:
+            for at, value in enumerate(transform([loops.let("value", half[i, j, lane]) for j in range(span)])):
+                write(i, at, vector * lanes + lane, value)
+
+
+def _arrange_plain(weights: Array, packed: Array) -> None:
+    """From (dy, dx, channel, column) to (column block, tap, panel, channel, column)."""
+    blocks, taps, panels, channels, width = packed.shape
+    if missing := blocks * panels * width - weights.shape[-1]:
+        weights = np.pad(weights, [(0, 0)] * 3 + [(0, missing)])
+    by_tap = packed.reshape(blocks, 3, taps // 3, panels, channels, width)
+    by_tap[...] = weights.reshape(3, 3, channels, blocks, panels, width).transpose(3, 0, 1, 4, 2, 5)
+
+
+def _arrange(size: int, weights: Array, packed: Array) -> None:
+    """In each column block, the transformed weights by point, and after them the plain ones by tap."""
+    blocks, matrix = len(packed), _matrices(size)[1]
+    planes, points = packed.reshape(blocks, packed.shape[1], -1), len(matrix) ** 2
+    _arrange_plain(weights, packed[:, points:])
+    with np.errstate(all="ignore"):
+        np.matmul(np.kron(matrix, matrix).astype(np.float32), planes[:, points:], out=planes[:, :points])
+
+
+def _are_plain(weights: Array) -> bool:
+    """Whether they are small multiples of one power of two, or take only a few values. A sample tells."""
+    channels, columns = (max(size // math.isqrt(_SAMPLE // 9), 1) for size in weights.shape[2:])
+    sample = weights[:, :, ::channels, ::columns]
+    with np.errstate(all="ignore"):
+        steps = np.ldexp(sample, _PLAIN_BITS - np.frexp(np.abs(sample).max())[1])
+    return bool((steps == np.rint(steps)).all() or len(np.unique(sample)) <= _PLAIN_VALUES)
+
+
+def schedule_winograd(loops: Loops, stage: Stage, constants: Constants, cpu: CPU) -> bool | Declined:
+    if not any(len(node.axes) == 3 for node in reductions(stage.value)):
+        return False
+    stage = split_axes(stage)
+    forms = filter(None, (Contraction.match(stage, swapped) for swapped in (False, True)))
+    conv = next(filter(None, (Winograd.match(stage, form, cpu) for form in forms)), None)
+    if conv is None:
+        return False
+    weights, axes = conv.form.right, (conv.dy, conv.dx, conv.c, *conv.form.columns)
+    if weights.lookups or not constants.determine(weights.value, axes):
+        return Declined("its weights are not constants")
+    if constants.ask(_are_plain, weights.value, axes):
+        return Declined("its weights have so few significant bits or values that the direct sum may be exact")
+    _write(loops, conv, constants, cpu)
+    return True
+
+
+def _write(loops: Loops, conv: Winograd, constants: Constants, cpu: CPU) -> None:
+    form, y, x, c, size, span = conv.form, conv.y, conv.x, conv.c, conv.size, conv.size + 2
+    (n,), images = form.columns, form.rows[:-2]
+    grid = (*(axis.extent for axis in images), arith.ceildiv(y.extent, size), arith.ceildiv(x.extent, size))
+    squares, points = arith.product(grid), span * span
+    tile = Tile.choose(cpu, multiply_add_of(cpu, "float32"), squares, n.extent)
+    row_tiles, width = RowTiles(squares, tile), tile.width
+    all_panels, all_tiles = -(-guess(n.extent) // width), -(-guess(squares) // tile.height)
+    panels = 2 if all_panels % 2 == 0 and all_panels * -(-all_tiles // 4) >= 16 * cpu.cores else 1
+    tiles = max(min(cpu.l2_bytes // 4 // (points * tile.height * panels * width * 4), all_tiles), 1)
+    counts = (arith.ceildiv(row_tiles.count, tiles), all_panels // panels)
+
+    sharing = all_tiles // -(-all_tiles // tiles)
+    packed_shape = (all_panels // panels, points + 9, panels, guess(c.extent), width)
+    packed = Buffer(loops.names.fresh("weights"), packed_shape, "float32")
+    constants.pack(Packing(packed, form.right.value, (conv.dy, conv.dx, c, n), partial(_arrange, size)))
+    # Each plane is an odd number of cache lines long, or the planes would compete for the same few sets.
+    inputs = loops.allocate("inputs", (points, arith.round_up(squares * c.extent, 32) + 16), "float32", "global")
+    products = loops.allocate("products", (points, tiles * tile.height * panels * width + 16), "float32", "thread")
+
+    def corner(square: Dim) -> tuple[dict[Symbol, Dim], Dim, Dim]:
+        *image, row, column = (
+            named(loops, "at", at, stop) for at, stop in zip(arith.unravel(square, grid), grid, strict=True)
+        )
+        return dict(zip(images, image, strict=True)), row * size, column * size
+
+    def pixel(image: dict[Symbol, Dim], top: Dim, left: Dim, i: Dim, j: Dim, channel: Dim) -> Expr:
+        # A square that hangs over the edge repeats it. Only outputs that are dropped depend on that.
+        row, column = arith.minimum(top + i, y.extent + 1), arith.minimum(left + j, x.extent + 1)
+        return substitute(form.left.value, {**image, y: row, x: column, conv.dy: 0, conv.dx: 0, c: channel})
+
+    with loops.loop("square", squares, "parallel") as square:
+        read = partial(pixel, *corner(square))
+
+        def write(i: Dim, j: Dim, channel: Dim, value: Expr) -> None:
+            loops.store(inputs, (i * span + j, square * c.extent + channel), value)
+
+        _in_two_dimensions(loops, c.extent, span, partial(_transform_inputs, size), read, write, cpu.lanes)
+
+    with task_index(loops, counts) as (row_block, block):
+        first_tile, last_tile, first, last = row_tiles.block(loops, row_block, counts[0])
+        with loops.grid("point", (points, panels)) as (point, panel):
+            panel_size = guess(c.extent) * width
+            # After a block's last panel comes the next block's first.
+            following = arith.ravel((block, point, panel), packed_shape[:3]) + 1
+            following = named(
+                loops, "following", following + (point * panels + panel + 1) // (points * panels) * 9 * panels
+            )
+            ahead = Lookahead(packed, following * panel_size, panel_size, guess(c.extent))
+
+            def product(number: Dim, first_row: Dim, shape: Tile) -> None:
+                def write(row: Dim, column: Dim, total: Expr) -> None:
+                    loops.store(products, (point, ((first_row - first + row) * panels + panel) * width + column), total)
+
+                multiply(
+                    loops,
+                    shape,
+                    [c.extent],
+                    lambda row, k: inputs[point, (first_row + row) * c.extent + k[0]],
+                    lambda k, column: packed[block, point, panel, k[0], column],
+                    write,
+                    partial(ahead.fetch, loops, sharing, number - first_tile),
+                )
+
+            row_tiles.each(loops, first_tile, last_tile, product)
+
+        first_column = block * panels * width
+        columns = arith.minimum(panels * width, n.extent - first_column)
+        outputs = loops.allocate("outputs", (size, size, panels * width), "float32")
+        with loops.loop("square", last - first) as square:
+            image, top, left = corner(first + square)
+            _in_two_dimensions(
+                loops,
+                panels * width,
+                span,
+                partial(_transform_outputs, size),
+                lambda i, j, column: products[i * span + j, square * panels * width + column],
+                lambda i, j, column, value: loops.store(outputs, (i, j, column), value),
+                cpu.lanes,
+            )
+            with loops.when(_is_spoiled(loops, outputs, cpu)), loops.grid("again", (size, panels)) as (i, panel):
+                multiply(
+                    loops,
+                    replace(tile, height=size, unroll=1),
+                    [3, 3, c.extent],
+                    lambda j, k: pixel(image, top, left, i + k[0], j + k[1], k[2]),
+                    lambda k, column: packed[block, points + k[0] * 3 + k[1], panel, k[2], column],
+                    lambda j, column, total: loops.store(outputs, (i, j, panel * width + column), total),
+                )
+            finished = replace_nodes(conv.stage.value, {form.product: outputs[y - top, x - left, n - first_column]})
+            with loops.grid("i", (arith.minimum(size, y.extent - top), arith.minimum(size, x.extent - left))) as (i, j):
+                with loops.loop("column", columns, "vectorized") as column:
+                    at = {**image, y: top + i, x: left + j, n: first_column + column}
+                    store(loops, replace(conv.stage, value=finished), at)
+
+
+def _is_spoiled(loops: Loops, outputs: Buffer, cpu: CPU) -> Expr:
+    """Whether a square's outputs are not all finite, or some pixel's are tiny beside the others' in every column."""
+    size, _, columns = outputs.shape
+    least, total = (loops.allocate(name, (cpu.lanes,), "float32") for name in ("least", "total"))
+    with loops.loop("lane", cpu.lanes, "vectorized") as lane:
+        loops.store(least, lane, math.inf)
+        loops.store(total, lane, 0)
+    with loops.loop("i", size) as i, loops.loop("j", size, "unrolled") as j:
+        with loops.loop("lane", cpu.lanes, "vectorized") as lane:
+            sizes = (apply("abs", outputs[i, j, first + lane]) for first in range(0, guess(columns), cpu.lanes))
+            own = loops.let("size", reduce(Expr.__add__, sizes))
+            loops.store(least, lane, select(own < least[lane], own, least[lane]))
+            loops.store(total, lane, total[lane] + own)
+    lane = Symbol(loops.names.fresh("lane"), 0, cpu.lanes)
+    margin = least[lane] * (_WIDEST_RANGE * guess(size) ** 2) - total[lane]
+    return ~(reduce_along(loops, Reduce("sum", (lane,), (margin + total[lane] * 0,)), cpu.lanes) >= 0)

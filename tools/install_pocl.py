@@ -16,11 +16,11 @@ from pathlib import Path
 
 import rattler
 
-PACKAGE = "pocl-cpu 7.1.*"
+PACKAGES = ["pocl-cpu 7.1.*", f"ld_impl_{rattler.Subdir.current()}"]  # PoCL runs a linker on each kernel
 
 
 async def install(prefix: Path) -> None:
-    records = await rattler.solve(["conda-forge"], [PACKAGE], virtual_packages=rattler.VirtualPackage.detect())
+    records = await rattler.solve(["conda-forge"], PACKAGES, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, show_progress=False)
 
 

@@ -1,6 +1,7 @@
 """Whole models: a published file, and exports that have to reach the kernels of their originals."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -49,6 +50,8 @@ class Block(torch.nn.Module):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("opset", "dynamo"), [(14, False), (18, True), (23, True)])
 def test_an_exported_transformer_reaches_the_heavy_kernels_of_its_original(tmp_path, opset, dynamo):
+    if opset > onnx.defs.onnx_opset_version():
+        pytest.skip("the exporter needs a newer onnx")
     model, inputs, path = Block().eval(), (torch.randn(2, 10, 32), torch.randn(2, 1, 10, 10)), tmp_path / "block.onnx"
     torch.onnx.export(model, inputs, path, opset_version=opset, dynamo=dynamo, verbose=False)
     exported, original = kernel_kinds(supple.from_onnx(path)), kernel_kinds(supple.from_torch(model, inputs))

@@ -77,15 +77,15 @@ ROWS = [
     row(
         "resize by scales",
         IMAGE,
-        """y1 = Resize<mode = "linear">(x, "", s)
-        y2 = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, "", s)""",
+        """y1 = Resize<mode = "linear">(x, , s)
+        y2 = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , s)""",
         IMAGES,
         s=np.array([1, 1, 2, 1.5], np.float32),
     ),
     row(
         "resize to sizes",
         IMAGE,
-        'y = Resize<mode = "cubic", antialias = 1, axes = [2, 3]>(x, "", "", s)',
+        'y = Resize<mode = "cubic", antialias = 1, axes = [2, 3]>(x, , , s)',
         IMAGES,
         s=ints([3, 9]),
     ),
@@ -160,4 +160,6 @@ ROWS = [
 
 @pytest.mark.parametrize(("model", "calls"), ROWS)
 def test_operator(model, calls):
+    if model.opset_import[0].version > onnx.defs.onnx_opset_version():
+        pytest.skip("needs a newer onnx")
     assert_agrees(model, *calls)

@@ -46,7 +46,7 @@ def test_nearest_by_scales(transform):
 def test_nearest_to_sizes(transform):
     pairs = [(n, m) for n, m in itertools.product((1, 2, 6, 14, 20, 26), range(1, 100)) if changes(transform, n, m)]
     calls = ([pixels(n), ints([1, m])] for n, m in pairs)
-    assert_agrees(every_rounding(transform, ", int64[2] sizes", '"", sizes'), *calls, tolerance=0)
+    assert_agrees(every_rounding(transform, ", int64[2] sizes", ", sizes"), *calls, tolerance=0)
 
 
 @pytest.mark.parametrize("transform", ["half_pixel", "tf_half_pixel_for_nn", "asymmetric"])

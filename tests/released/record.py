@@ -54,7 +54,7 @@ def _forms(namespace: Namespace) -> Iterator[str]:
     for name, member in namespace._members.items():
         if isinstance(member, Namespace):
             yield from _forms(member)
-        else:
+        elif name not in scalar.INTERNAL_OPERATIONS:
             yield _row(f"{namespace}.{name}", member.function if isinstance(member, Form) else None)
 
 
@@ -77,6 +77,7 @@ def interface() -> Iterator[str]:
     from supple.frontends.torch.backend import Options
     from supple.passes.rewrite import CallSite
     from supple.runtime.executable import Executable, Stats
+    from supple.runtime.explanation import Explanation, KernelExplanation
     from supple.runtime.tensor import Device
     from supple.standalone.interface import FUNCTIONS
     from supple.targets.cpu import machine as cpu
@@ -94,9 +95,11 @@ def interface() -> Iterator[str]:
         supple.Tensor: "shape ndim dtype device to numpy __array__ __dlpack__ __dlpack_device__",
         supple.Var: "name type",
         supple.VDevice: "target vdevice_id memory_scope",
-        CallSite: "op args attrs type producer",
+        CallSite: "op args attrs type producer source constant emit_te",
         Device: "device_type device_id",
-        Executable: "__getitem__ __contains__ bind save",
+        Executable: "__getitem__ __contains__ bind save explain",
+        Explanation: "kernels",
+        KernelExplanation: "name calls location operators rule methods missed",
         Stats: "kernels workspace_bytes seconds",
         differences.Difference: "operator location index expected actual",
         profiling.Profile: "kernels seconds limits",

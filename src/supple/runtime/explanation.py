@@ -19,7 +19,7 @@ class KernelExplanation:
 
     @property
     def rule(self) -> str:
-        return ", ".join(self.rules) or "as written"
+        return ", ".join(self.rules) or "loops"
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from supple.ir.expr import Constant
-from tests.targets.cpu.test_schedules import assert_close, build, exact, op, random
+from tests.targets.cpu.support import assert_close, build, exact, op, random
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 7, 11), ("batch", 9, "height", "width")])

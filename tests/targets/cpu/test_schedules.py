@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import supple
 from supple.arith import Symbol
-from supple.ir.expr import OPERATORS, Constant
+from supple.ir.expr import Constant
 from supple.ir.types import TensorType
 from supple.script import T
 from supple.targets.cpu.machine import CPU
@@ -19,43 +19,7 @@ from supple.targets.cpu.products.matmul import Blocking
 from supple.targets.cpu.products.matvec import count_streams
 from supple.targets.cpu.products.micro import multiply_add_of
 from supple.targets.cpu.products.tile import Tile
-
-# The widths stand for NEON's and AVX-512's tiles on any CPU, and the core counts for other ways to divide the work.
-TARGETS = ["llvm", "llvm -vector-width=512 -num-cores=64", "llvm -vector-width=128 -num-cores=1"]
-
-
-def op(name, *args, **kwargs):
-    return OPERATORS[name](*args, **kwargs)
-
-
-def random(*shape, dtype=np.float32):
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
-
-
-def build(body, *params, target="llvm"):
-    """Compiles `body`. A parameter is an example array, or a float32 shape in which strings are symbols."""
-    types = [
-        TensorType(x.shape, x.dtype.name)
-        if isinstance(x, np.ndarray)
-        else TensorType(tuple(Symbol(size) if isinstance(size, str) else size for size in x), "float32")
-        for x in params
-    ]
-    variables = [supple.Var(f"x{at}", type_) for at, type_ in enumerate(types)]
-    builder = supple.BlockBuilder()
-    with builder.function("main", variables):
-        builder.emit_func_output(body(*variables))
-    return supple.compile(builder.get(), target=target)
-
-
-def exact(*arrays):
-    return [torch.from_numpy(x).double() for x in arrays]
-
-
-def assert_close(actual, expected, tolerance=2e-6):
-    expected = np.asarray(expected)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
-    assert actual.shape == expected.shape
+from tests.targets.cpu.support import TARGETS, assert_close, build, exact, op, random
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -312,3 +276,26 @@ def test_a_padded_transposition_is_cut_into_pieces(shape):
     exe = build(lambda x: op("nn.pad", op("permute_dims", x, (1, 2, 0)), [1, 2, 3, 1, 0, 0], pad_value=7.0), shape)
     expected = np.pad(x.transpose(1, 2, 0), [(1, 2), (3, 1), (0, 0)], constant_values=7)
     np.testing.assert_array_equal(exe(x), expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("sizes", [[3, 1, 700, 0, 9, 5000, 8], ["a", 2, "b", "a", 1, "b"]])
+def test_a_concatenation_of_many_pieces(sizes, axis):
+    exe = build(lambda *xs: op("concat", xs, axis) * 2.0, *((size, 5)[:: 1 - 2 * axis] for size in sizes))
+    for values in [{"a": 0, "b": 4100}, {"a": 7, "b": 1}]:
+        arrays = [random(*(values.get(size, size), 5)[:: 1 - 2 * axis]) + at for at, size in enumerate(sizes)]
+        np.testing.assert_array_equal(exe(*arrays), 2 * np.concatenate(arrays, axis))
+
+
+@pytest.mark.parametrize(
+    "kernel, stride, dilation", [(1, 3, 1), (2, 3, 2), (3, 2, 1), (5, 3, 2), (4, 4, 2), (7, 6, 4), (3, 1, 2)]
+)
+def test_a_transposed_convolution_by_phases(kernel, stride, dilation):
+    w, options = (
+        random(4, 9, kernel, 3),
+        {"padding": (1, 0), "output_padding": (stride - 1, 1), "dilation": (dilation, 1)},
+    )
+    exe = build(lambda x: op("nn.conv2d_transpose", x, Constant(w), (stride, 2), groups=2, **options), (2, 4, "h", 5))
+    x = random(2, 4, 6, 5)
+    x[0, 1, 3, 2] = np.nan
+    assert_close(exe(x), F.conv_transpose2d(*exact(x, w), stride=(stride, 2), groups=2, **options))

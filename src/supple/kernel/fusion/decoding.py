@@ -66,7 +66,10 @@ def _pays(graph: Graph, form: Contraction | Attention, operand: Operand, view: O
     stored, elements = operand.codes.buffer, _typical(_elements(operand.codes))
     if elements > _typical(stored.size):
         return False  # the windows of a convolution would decode each element several times
-    if view.lookups or view.codes.buffer not in graph.constants:
+    is_packed = view.codes.buffer in graph.constants and all(
+        x.stop is None or x in form.batch for x in symbols_in(*view.lookups)
+    )
+    if not is_packed:
         # Of what is not packed ahead, the smaller operand is read many times over.
         is_smaller = any(elements < _typical(_elements(other.codes)) for other in form.operands)
         if operand is form.query if isinstance(form, Attention) else is_smaller:

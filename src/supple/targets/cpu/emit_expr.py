@@ -100,6 +100,9 @@ class ExprEmitter:
                 return vector_constant(I64, numbers)
             case Load():
                 return self._load(node, known)
+            case Cast(Load(buffer, (offset,), width, None), dtype, True) if width > node.lanes:
+                type_ = register_type(dtype).vector(node.lanes)
+                return self._read(buffer, type_, self.address(buffer, offset, known))
             case Cast(source, dtype, True):
                 return self.f.cast("bitcast", known[source], register_type(dtype).vector(node.lanes))
             case Cast(source, dtype, False):
@@ -310,7 +313,11 @@ class ExprEmitter:
         numbers = [f.cast("bitcast", x, row.element.vector(row.bits // row.element.bits)) for x in (left, right)]
         if row.accumulates:
             return f.call(f"llvm.{row.intrinsic}", sums.type, sums, *numbers)
-        return f.add(sums, f.call(f"llvm.{row.intrinsic}", sums.type, *numbers))
+        total = f.add(sums, f.call(f"llvm.{row.intrinsic}", sums.type, *numbers))
+        # Without the fence LLVM regroups the additions of an unrolled loop, and runs out of registers.
+        return f.cast(
+            "bitcast", f.intrinsic("arithmetic.fence", f.cast("bitcast", total, F32.vector(lanes))), sums.type
+        )
 
     def _float(self, op: str, args: tuple[Expr, ...], operands: list[Value]) -> Value:
         f = self.f

@@ -23,7 +23,7 @@ class Instruction:
     needs: str  # LLVM's features
     intrinsic: str
     element: Type  # of the numbers in its words
-    accumulates: bool = True  # or else its result is added to the sums, which takes one more register
+    accumulates: bool = True  # or else its result is added to the sums, which takes more registers
 
 
 _VNNI, _BF16 = "avx512f avx512vnni", "avx512f avx512bw avx512bf16"

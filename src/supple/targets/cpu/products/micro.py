@@ -40,8 +40,8 @@ def multiply_add_of(cpu: CPU, dtype: str) -> MicroKernel:
 def _dots(cpu: CPU) -> Iterator[MicroKernel]:
     for name, dot in DOTS.items():
         if instruction := select_instruction(cpu, name, cpu.lanes):
-            spare = int(not instruction.accumulates)
-            costs = dot.sums, dot.depth, spare, (0.5 + 0.1 * spare) * cpu.lanes * 32 / instruction.bits
+            spare = 0 if instruction.accumulates else 2
+            costs = dot.sums, dot.depth, spare, (0.5 + 0.05 * spare) * cpu.lanes * 32 / instruction.bits
             yield MicroKernel(name, dot.left, dot.right, *costs, partial(apply, name))
             yield MicroKernel(name, dot.right, dot.left, *costs, partial(_flipped, name))
 

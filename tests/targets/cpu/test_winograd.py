@@ -1,0 +1,57 @@
+"""Where Winograd's algorithm would depart from the direct sum by more than rounding, it is not what runs."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from supple.ir.expr import Constant
+from supple.script import R
+from tests.support import rules_of
+from tests.targets.cpu.support import TARGETS, build, exact, random
+
+SHAPE = (1, 96, 30, 33)
+TRAINED = random(96, 96, 3, 3)
+
+
+def convolution(*weights, target="llvm"):
+    def body(x):
+        return [R.nn.conv2d(x, Constant(np.float32(w)), padding=1) for w in weights]
+
+    return build(body, SHAPE, target=target)
+
+
+def test_plain_weights_count_exactly_although_trained_ones_share_their_kernel():
+    cells = (random(*SHAPE) > 2.3).astype(np.float32)
+    plain = [np.ones_like(TRAINED), np.rint(TRAINED * 50) / 8]
+    executable = convolution(TRAINED, *plain, np.full_like(TRAINED, 1 / 9))
+    assert [(x.rule, x.calls) for x in executable.explain().kernels if x.rule != "map"] == [
+        ("winograd", 1),
+        ("product", 3),
+    ]
+    for result, w in zip(executable(cells)[1:], plain, strict=False):
+        np.testing.assert_array_equal(result, F.conv2d(*exact(cells, w), padding=1))
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def trained(request):
+    executable = convolution(TRAINED, target=request.param)
+    assert "winograd" in rules_of(executable)
+    return executable
+
+
+@pytest.mark.parametrize("outlier", [math.nan, math.inf, 1e30, -1e9])
+@pytest.mark.parametrize("pixel", [(13, 13), (0, 0), (29, 32), (16, 11)])
+def test_an_outlier_reaches_only_the_outputs_that_read_it(trained, pixel, outlier):
+    x = random(*SHAPE)
+    x[0, 5, *pixel] = outlier
+    expected = F.conv2d(*exact(x, TRAINED), padding=1).float()
+    torch.testing.assert_close(torch.from_numpy(trained(x)[0]), expected, rtol=1e-4, atol=1e-3, equal_nan=True)
+
+
+def test_zeros_stay_zeros(trained):
+    x = np.zeros(SHAPE, np.float32)
+    x[0, :, 13, 14] = random(96)
+    np.testing.assert_array_equal(trained(x)[0] != 0, F.conv2d(*exact(x, TRAINED), padding=1) != 0)

@@ -96,16 +96,15 @@ class Sym(Interned):
     def __neg__(self) -> Dim:
         return _multiply(self, -1)
 
-    def __eq__(self, other: object) -> bool:
-        return prove.settle(self, "==", other) if BUILDING.get() and called_by_user() else NotImplemented
-
-    __hash__ = Interned.__hash__
-
-    def __bool__(self) -> bool:
-        return not (BUILDING.get() and called_by_user() and prove.settle(self, "==", 0))
-
-    if not TYPE_CHECKING:  # which keeps the compiler's own code to the `prove` functions
+    if not TYPE_CHECKING:  # these are for users: the compiler's own code compares nodes, and orders them by `prove`
         __lt__, __le__, __gt__, __ge__ = _order("<"), _order("<="), _order(">"), _order(">=")
+        __hash__ = Interned.__hash__
+
+        def __eq__(self, other: object) -> bool:
+            return prove.settle(self, "==", other) if BUILDING.get() and called_by_user() else NotImplemented
+
+        def __bool__(self) -> bool:
+            return not (BUILDING.get() and called_by_user() and prove.settle(self, "==", 0))
 
     def __repr__(self) -> str:
         return show(self)

@@ -8,6 +8,7 @@ stand wherever a user's code and the compiler call each other.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -92,7 +93,7 @@ class ScalarProxy:
         return hash(_known(self._node, _CHOICE))
 
     def __index__(self) -> int:
-        return _known(self._node, "index a tensor with it, and use te.sum, te.max or te.min for a loop").__index__()
+        return operator.index(_known(self._node, "index a tensor with it, or use te.sum, te.max or te.min for a loop"))
 
     def __float__(self) -> float:
         return float(_known(self._node, "use the functions of T, such as T.exp and T.float32"))

@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz check-aarch64 check-install
-.PHONY: gpu-check check-opencl check-oclgrind check-cpus check-lowest emulators
+.PHONY: bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest emulators
 
 demo: $(VENV)/.llm
 	$(BIN)/python examples/embed_sentences.py
@@ -38,6 +38,9 @@ bench-memory: $(VENV)/.llm
 
 bench-calls: $(VENV)/.bench
 	$(BIN)/python benchmarks/calls.py
+
+bench-busy: $(VENV)/.llm
+	$(BIN)/python benchmarks/busy_cores.py
 
 bench-startup: $(VENV)/.bench
 	$(BIN)/python benchmarks/startup.py

@@ -65,7 +65,7 @@ def run_in_python(body: str, arrays: dict[str, np.ndarray], sizes: dict[str, int
     members = SimpleNamespace(
         **dict.fromkeys(("serial", "parallel", "vectorized", "unroll"), range),
         grid=lambda *extents: itertools.product(*map(range, extents)),
-        alloc_buffer=lambda shape, dtype="float32": _Strict(np.full(shape, 12345, dtype)),
+        alloc_buffer=lambda shape, dtype="float32", scope=None: _Strict(np.full(shape, 12345, dtype)),
         Cast=lambda dtype, value: np.array(value).astype(dtype).item(),
         block=nullcontext,
         axis=SimpleNamespace(remap=remap),

@@ -53,6 +53,18 @@ KERNELS = {
             for j in T.parallel(m): shared[j] = out[i, j] * 2
             for j in T.parallel(m): out[i, j] = shared[m - 1 - j]
         """,
+    "a thread's buffer that is filled before a parallel loop": """
+        table = T.alloc_buffer((n,), "float32", scope="thread")
+        for i in range(n): table[i] = a[i, 0]
+        for j in T.parallel(m): out[0, j] += table[j % n]
+        """,
+    "a thread's buffer that is filled before a parallel loop and inside it": """
+        pair = T.alloc_buffer((2,), "float32", scope="thread")
+        pair[0] = b[0]
+        for j in T.parallel(m):
+            pair[1] = a[0, j]
+            out[0, j] += pair[0] + pair[1]
+        """,
     "nested parallel loops": """
         for i in T.parallel(n):
             for j in T.parallel(i, m): out[i, j] += a[i, j - i]

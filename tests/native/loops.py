@@ -12,7 +12,7 @@ from tests.runtime.assembler import Assembler, build
 
 ROOT = Path(__file__).parents[2]
 LARGE = 10**7  # cycles that are worth a full team
-HITS, THREAD, SCRATCH, COLUMNS = range(4)
+HITS, THREAD, SCRATCH, ORDER, COLUMNS = range(5)
 
 
 @routine(VOID, PTR, PTR, PTR, I64, I64)
@@ -27,7 +27,7 @@ def _task(f, team, words, scratch, first, end):
         row = f.field(rows, f.mul(loop.index, COLUMNS))
         f.atomic("add", f.field(row, HITS), 1)
         f.fill(row, {THREAD: f.call("pthread_self", I64), SCRATCH: scratch})
-        f.atomic("add", begun, 1)
+        f.set(row, ORDER, f.atomic("add", begun, 1))
         with f.while_(lambda: f.compare("slt", f.word(begun, 0, "monotonic"), company)):
             f.call("sched_yield", I32)
 

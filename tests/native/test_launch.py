@@ -109,6 +109,7 @@ def test_a_worker_that_is_not_running_is_not_missed():
                 rows = run(exe, steps)
                 assert (rows[:, HITS] == 1).all() and stopped not in rows[:, THREAD]
         assert set(rows[:, THREAD]) == {caller}
+        assert (rows[:, ORDER] == range(1000)).all()  # which keeps the tasks' prefetches useful
     """)
 
 

@@ -1,9 +1,9 @@
 """Shares the tasks of a parallel loop among a crew: a caller in seat 0, and helpers in the other seats.
 
 The caller deals each seat a contiguous share, the same at every call, so that a thread finds its data in its cache. A
-thread takes its own share from the front, and then its neighbours' from the back. The caller tries every share, and
-then waits for the tasks that others have taken. So it waits for work and never for a thread: a helper that is late,
-asleep or without a core is not missed.
+thread takes its own share from the front, and then its neighbours': from the back if the owner has begun, and else in
+order, since a task prefetches for the next. The caller tries every share, and then waits for the tasks that others have
+taken. So it waits for work and never for a thread: a helper that is late, asleep or without a core is not missed.
 
 A share is one word, on a cache line of its own, and changes only atomically. Its value alone says whether a task may be
 taken, so a helper can come back after any time. Only while it holds a task does it read the loop or the caller's
@@ -32,21 +32,24 @@ from supple.native.waiting import (
     wake,
 )
 
-MAX_TASKS = 0xFFFF
+MAX_TASKS = (1 << 15) - 1
 _ALIGNMENT = 128  # cores fetch cache lines in pairs
 _PATIENCE = 4  # empty shares in a row, after which a helper stops looking
 _WAKE_UPS = 2  # by each thread, so that a sleeping crew wakes in logarithmic time
 _LONGEST_SLEEP = 50 * MILLISECOND  # of a caller, whose host may want to end the call
+_SLOWEST_CYCLE = 2  # nanoseconds for each of a task's estimated cycles, if it waits for memory
+_LATE = 200 * MICROSECOND  # more than it takes to wake a thread
 _TURN = 500 * MICROSECOND  # less than a scheduler's time slice
 
 
 class Share(IntEnum):
-    """The first bit of each 16-bit field of a share."""
+    """The first bit of each field of a share."""
 
     FRONT = 0  # the first task that is not taken
-    BACK = 16  # the end of those
-    UNFINISHED = 32  # how many, whether taken or not
-    SEATS = 48  # how many take part in the loop
+    BACK = 15  # the end of those
+    UNFINISHED = 30  # how many, whether taken or not
+    SEATS = 45  # how many take part in the loop
+    HAS_BEGUN = 60  # whether the owner has taken a task
 
 
 class Seat(IntEnum):
@@ -69,6 +72,7 @@ class Crew(IntEnum):
     READY = 17  # how many seats have been prepared
     WORKERS = 18  # how many have been started
     NEXT = 19
+    LOST = 20  # nanoseconds that callers have waited for threads that were not running
     SEATS = 32
     WORDS = 32 + MAX_THREADS * Seat.WORDS
 
@@ -139,8 +143,21 @@ def share_loop(f: Body, team: Value, task: Value, words: Value, extent: Value, t
 
         with f.while_(is_unfinished):
             with f.if_(f.not_(spin_while(f, word, seen.get(), SPINS))):
-                sleep_while(f, word, seen.get(), f.field(seat_of(f, crew, 0), Seat.SIGNAL), _LONGEST_SLEEP)
+                _sleep_on_task(f, crew, word, seen.get())
                 attend(f, f.pointer(team, Region.CONTEXT))
+
+
+@routine(VOID, PTR, PTR, I64, rare=True)
+def _sleep_on_task(f: Body, crew: Value, word: Value, share: Value) -> None:
+    start = now(f)
+    sleep_while(f, word, share, f.field(seat_of(f, crew, 0), Seat.SIGNAL), _LONGEST_SLEEP)
+    expected = f.mul(f.word(crew, Crew.CYCLES_PER_TASK), _SLOWEST_CYCLE)
+    count_delay(f, crew, f.sub(f.sub(now(f), start), expected))
+
+
+def count_delay(f: Body, crew: Value, delay: Value) -> None:
+    """Adds to the caller's lost time, if only a thread without a core explains such a delay."""
+    f.set(crew, Crew.LOST, f.add(f.word(crew, Crew.LOST), f.select(f.compare("sgt", delay, _LATE), delay, 0)))
 
 
 @routine(VOID, PTR, I64, I64)
@@ -183,10 +200,12 @@ def _take_task(f: Body, crew: Value, index: Value, owner: Value, cycles: Value) 
     share = f.load(I64, word, ordering="monotonic")
     # A helper of an earlier, larger team has no scratch memory in this one.
     f.ret_if(f.or_(f.not_(has_tasks(f, share)), f.compare("uge", index, _part(f, share, Share.SEATS))), 0)
-    less = f.add(share, f.select(is_own, 1 << Share.FRONT, -(1 << Share.BACK)))
+    in_order = f.or_(is_own, f.equal(_part(f, share, Share.HAS_BEGUN), 0))
+    less = f.add(share, f.select(in_order, 1 << Share.FRONT, -(1 << Share.BACK)))
+    less = f.or_(less, f.select(is_own, 1 << Share.HAS_BEGUN, 0))
     f.branch_if(f.compare_exchange(word, share, less), taken, retry)
     f.begin(taken)
-    number = f.select(is_own, _part(f, share, Share.FRONT), _part(f, less, Share.BACK))
+    number = f.select(in_order, _part(f, share, Share.FRONT), _part(f, less, Share.BACK))
     task, team, words = (f.pointer(crew, field) for field in (Crew.TASK, Crew.TEAM, Crew.WORDS_OF_TASK))
     run_task(f, task, team, words, index, number, f.word(crew, Crew.TASKS), f.word(crew, Crew.EXTENT))
     f.store(f.add(f.load(I64, cycles), f.word(crew, Crew.CYCLES_PER_TASK)), cycles)

@@ -16,16 +16,26 @@ import sys
 from enum import IntEnum
 
 from supple.native.builder import I1, I32, I64, NULL, PTR, VOID, Value, constant
-from supple.native.crew import Seat, has_tasks, help_out, new_crew, prepare_seats, seat_of, sleep_in_seat
+from supple.native.crew import (
+    Crew,
+    Seat,
+    Share,
+    count_delay,
+    has_tasks,
+    help_out,
+    new_crew,
+    prepare_seats,
+    seat_of,
+    sleep_in_seat,
+)
 from supple.native.routines import Body, Global, routine
 from supple.native.state import Region, Setting, settings
 from supple.native.team import run_long_kernels
-from supple.native.waiting import MICROSECOND, MILLISECOND, SPINS, now, spin_while, wake
+from supple.native.waiting import MILLISECOND, SPINS, now, spin_while, wake
 
-_LATE = 200 * MICROSECOND  # more than it takes to wake a thread
 _MOST_LOST = 10 * MILLISECOND
 _PAUSE = 30 * MILLISECOND  # libgomp spins for 300,000 pauses, which is up to 15 ms of a core that may be shared
-_DISMISSED = 1 << 32  # a share that is never dealt: it has an unfinished task and no seats
+_DISMISSED = 1 << Share.UNFINISHED  # a share that is never dealt: it has an unfinished task and no seats
 
 
 class Loan(IntEnum):
@@ -34,10 +44,9 @@ class Loan(IntEnum):
     TAKEN = 0
     CLOCK_KEY = 1  # of each calling thread's clock
     CREW = 2
-    LOST = 3  # nanoseconds of waiting for late threads
-    PAUSE_END = 4
-    CLOCK = 5  # of the first borrowed thread
-    WORK_END = 6
+    PAUSE_END = 3
+    CLOCK = 4  # of the first borrowed thread
+    WORK_END = 5
 
 
 _loan = Global("supple_loan", len(Loan))
@@ -83,11 +92,10 @@ def _borrow(f: Body, team: Value, parallel: Value, threads: Value) -> None:
     f.call(parallel, VOID, _take_seat.address(f.module), team, threads, constant(I32, 0))
     f.call("pthread_setspecific", I32, _clock_key(f), f.word(loan, Loan.CLOCK))
     time = now(f)
-    waited = f.sub(time, f.word(loan, Loan.WORK_END))
-    f.ret_if(f.compare("slt", waited, _LATE))
-    f.set(loan, Loan.LOST, f.add(f.word(loan, Loan.LOST), waited))
-    with f.if_(f.compare("sgt", f.word(loan, Loan.LOST), _MOST_LOST)):
-        f.fill(loan, {Loan.LOST: 0, Loan.PAUSE_END: f.add(time, _PAUSE)})
+    count_delay(f, crew, f.sub(time, f.word(loan, Loan.WORK_END)))
+    with f.if_(f.compare("sgt", f.word(crew, Crew.LOST), _MOST_LOST)):
+        f.set(crew, Crew.LOST, 0)
+        f.set(loan, Loan.PAUSE_END, f.add(time, _PAUSE))
 
 
 @routine(VOID, PTR)

@@ -181,12 +181,12 @@ def _can_share(body: Body) -> bool:
             serial.append(with_bodies(stmt, lambda _: ()))
             pending += [inner for block in bodies(stmt) for inner in block]
     touched = {*read_buffers(tuple(serial)), *written_buffers(tuple(serial))}
-    for loop in loops:
-        own = {buffer for buffer in written_buffers((loop,)) if buffer.scope != "global"}
-        others = tuple(other for other in loops if other is not loop)
-        if own & touched or any(buffer.scope == "local" for buffer in own.intersection(read_buffers(others))):
-            return False
-    return True
+    own = [(loop, buffer) for loop in loops for buffer in written_buffers((loop,)) if buffer.scope != "global"]
+    reads = [(loop, set(read_buffers((loop,)))) for loop in loops]
+    return not any(
+        buffer in touched or (buffer.scope == "local" and any(buffer in read for x, read in reads if x is not loop))
+        for loop, buffer in own
+    )
 
 
 def _inputs(loop: For) -> list[Storage | Var]:

@@ -50,9 +50,9 @@ _HOMES = {
     "export_c": "standalone.export",
     "profile": "profiling",
     "Generator": "llm",
-    "capture_subgraphs": "frontends.torch",
+    "capture_subgraphs": "frontends.torch.capture",
     "from_onnx": "frontends.onnx",
-    "from_torch": "frontends.torch",
+    "from_torch": "frontends.torch.export",
     "BlockBuilder": "ir.builder",
     "VDevice": "ir.device",
     "structural_equal": "ir.equality",
@@ -89,7 +89,8 @@ if TYPE_CHECKING:
     from supple.compiler import compile
     from supple.differences import find_difference
     from supple.frontends.onnx import from_onnx
-    from supple.frontends.torch import capture_subgraphs, from_torch
+    from supple.frontends.torch.capture import capture_subgraphs
+    from supple.frontends.torch.export import from_torch
     from supple.ir.builder import BlockBuilder
     from supple.ir.device import VDevice
     from supple.ir.equality import structural_equal

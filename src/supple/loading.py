@@ -32,8 +32,11 @@ def load(path: PathLike, mmap: bool = False) -> Executable:
     with _naming(path):
         saved = manifest.read(path, shared=mmap)
         if saved.code is None or features.lacking(saved.code.needs):
-            return _compile_again(saved.origin, "bytecode" if saved.is_interpreted else "compiled")
-        return _link(saved.code, saved.origin)
+            executable = _compile_again(saved.origin, "bytecode" if saved.is_interpreted else "compiled")
+        else:
+            executable = _link(saved.code, saved.origin)
+        executable.__setstate__(saved.state)
+        return executable
 
 
 def read_origin(path: Path) -> Origin:

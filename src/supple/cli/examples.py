@@ -19,7 +19,7 @@ from supple.ir.types import TensorType, Type, dims_of
 from supple.lowering.kernels import parameter_type
 from supple.nodes import Attrs
 from supple.passes.size_bounds import Bounds
-from supple.runtime.structure import parameter_names
+from supple.runtime.structure import flat_inputs, parameter_names, state_names
 
 _BATCH, _LENGTH = 1, 128
 
@@ -35,15 +35,16 @@ def parameters_of(module: Module, name: str = "main") -> dict[str, Type]:
     types = (
         [x.type for x in function.params] if isinstance(function, Function) else map(parameter_type, function.params)
     )
-    return dict(
-        zip(parameter_names(function.attrs.get("inputs"), [x.name for x in function.params]), types, strict=True)
-    )
+    inputs = function.attrs.get("inputs")
+    names = parameter_names(inputs, [x.name for x in function.params])
+    return dict(zip(names[: len(names) - len(state_names(inputs))], types, strict=False))
 
 
 def with_flat_inputs(module: Module) -> Module:
     """The module whose "main" takes its parameters by position, whatever containers its model took."""
     main = module["main"]
-    attrs = Attrs({name: value for name, value in main.attrs.items() if name != "inputs"})
+    state = tuple(row for row in main.attrs.get("inputs") or () if row[1] == "state")
+    attrs = Attrs({**main.attrs, "inputs": flat_inputs(list(parameters_of(module))) + state})
     return module.with_functions({"main": replace(main, attrs=attrs)})
 
 

@@ -23,7 +23,7 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, DynamicLayer
 
 from supple.errors import SuppleTypeError, UnsupportedError
-from supple.frontends.torch import from_torch
+from supple.frontends.torch.export import from_torch
 from supple.ir.expr import Function
 from supple.llm.appends import append, caches_of
 from supple.llm.prompts import Tokens

@@ -21,7 +21,9 @@ from supple.runtime.emit import WRONG_COUNT, function_symbol
 from supple.runtime.failures import failure
 from supple.runtime.host import HOOKS, connected_machine
 from supple.runtime.program import Function, Program
+from supple.runtime.state import INITIAL_STATE, call_with_state, writes_in_place
 from supple.runtime.structure import Inputs, Node, Rebuilders
+from supple.runtime.tensor import Tensor
 from supple.runtime.threads import share_threads_with_torch
 from supple.runtime.torch_bridge import hide_from_dynamo
 from supple.runtime.vm import Interpreter
@@ -44,11 +46,17 @@ class Callee:
         variants: Variants,
     ) -> None:
         share_threads_with_torch()
-        hide_from_dynamo(*HOOKS.values(), Interpreter.run, _flatten_and_call, _adapt_and_call, _rebuild)
+        hide_from_dynamo(
+            *HOOKS.values(), Interpreter.run, _flatten_and_call, _adapt_and_call, _rebuild, call_with_state
+        )
         self._program, self._rebuilders = program, rebuilders
         self._variants = {name: functools.cache(variant) for name, variant in variants.items()}
         self._library, self._constants = jit.load(objects), ConstantTable(constants)
         self.interpreter = Interpreter(program, self._library) if interpreted else None
+        self.state: dict[str, Tensor] = {}
+        if names := [name for function in program.functions for name in structure.state_names(function.inputs)]:
+            index = [function.name for function in program.functions].index(INITIAL_STATE)
+            self.state = dict(zip(names, self.flat_entry(index)(), strict=True))
 
     def entry(self, index: int) -> Entry:
         """Takes arguments as the function declares them."""
@@ -58,14 +66,20 @@ class Callee:
         count = len(function.parameters)
         leading = [node for _, passing, node, _ in inputs[:count] if passing != "keyword"]
         is_flat = leading == [("value", index) for index in range(count)] and all(row[3] for row in inputs[count:])
-        return connected_machine().entry(entry.enter, self._describe(index, fallback)) if is_flat else fallback
+        if not is_flat or writes_in_place(function):
+            return fallback
+        return connected_machine().entry(entry.enter, self._describe(index, fallback))
 
     def flat_entry(self, index: int) -> Entry:
-        """Takes exactly one argument for each parameter, by position."""
+        """Takes exactly one argument for each parameter that is not state, by position."""
         function = self._program.functions[index]
         adapted_entry = connected_machine().entry(entry.enter_adapted, self._describe(index, None))
         fallback = functools.partial(_adapt_and_call, function, adapted_entry, self._variants.get(function.name))
-        return connected_machine().entry(entry.enter, self._describe(index, fallback))
+        native = connected_machine().entry(entry.enter, self._describe(index, fallback))
+        if not writes_in_place(function):
+            return native
+        state = [self.state[name] for name in structure.state_names(function.inputs)]
+        return functools.partial(call_with_state, function, native, state)
 
     def closure(self, index: int, captured: tuple[object, ...]) -> Entry:
         """For native code: a closure that leaves the program."""
@@ -91,7 +105,7 @@ class Callee:
 
 def inputs_of(function: Function) -> Inputs:
     if function.inputs is not None:
-        return function.inputs
+        return tuple(row for row in function.inputs if row[1] != "state")
     return structure.flat_inputs([parameter.name for parameter in function.parameters])
 
 

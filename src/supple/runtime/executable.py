@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any, Literal, NoReturn, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from supple.errors import SuppleError, SuppleValueError, UnsupportedError
 from supple.native import features
@@ -19,7 +21,9 @@ from supple.runtime.layouts import layout_of
 from supple.runtime.origin import Origin, settle
 from supple.runtime.program import Parameter, Program
 from supple.runtime.saved import manifest
-from supple.runtime.structure import Rebuilders, flatten, parameter_names
+from supple.runtime.state import restore, stored
+from supple.runtime.structure import Rebuilders, flatten, parameter_names, state_names
+from supple.runtime.tensor import Tensor
 from supple.runtime.vm import Profiler
 
 Mode = Literal["compiled", "bytecode"]
@@ -112,7 +116,8 @@ class Executable:
             raise UnknownFunctionError(self._unknown(name))
         function = self.program.functions[self._indices[name]]
         names = parameter_names(function.inputs, [parameter.name for parameter in function.parameters])
-        return dict(zip(names, function.parameters, strict=True))
+        given = len(names) - len(state_names(function.inputs))
+        return dict(zip(names[:given], function.parameters, strict=False))
 
     def bind_flat(self, name: str, flat: Sequence[object]) -> Callable[[], Any]:
         """`bind`, with one argument for each flat parameter."""
@@ -126,6 +131,11 @@ class Executable:
     def explain(self) -> Explanation:
         """Each kernel's rule, and for one that missed a faster rule, the reason and the user's line."""
         return self.stats.explanation
+
+    @property
+    def state(self) -> Mapping[str, Tensor]:
+        """The executable's own copies of the tensors that its model writes to, by name. They may be written to."""
+        return MappingProxyType(self._callee.state if self._unrunnable is None else {})
 
     @property
     def origin(self) -> Origin:
@@ -143,7 +153,7 @@ class Executable:
             parts = (self.program.functions, self.objects, self.constants, tuple(self._variants))
             if not any(x.gpu for function in self.program.functions for x in function.parameters):
                 code = manifest.Code(self._needs, *parts, stats.kernels, stats.workspace_bytes, stats.explanation)
-        manifest.write(as_path(path), manifest.Saved(self.origin, self.mode == "bytecode", code))
+        manifest.write(as_path(path), manifest.Saved(self.origin, self.mode == "bytecode", code, stored(self.state)))
 
     @contextmanager
     def profile(self, profiler: Profiler) -> Iterator[None]:
@@ -163,7 +173,11 @@ class Executable:
     def __reduce__(self) -> tuple[object, ...]:
         """For worker processes that run this release."""
         parts = (self.program, self.objects, list(self.constants), self.mode, self.stats, self._rebuilders)
-        return _restore, (*parts, self._unrunnable, self._variants, self._needs, self._origin)
+        return _restore, (*parts, self._unrunnable, self._variants, self._needs, self._origin), stored(self.state)
+
+    def __setstate__(self, values: Sequence[NDArray[Any]]) -> None:
+        if values and self._unrunnable is None:
+            restore(self.state, values)
 
     def __repr__(self) -> str:
         return f"<supple executable ({self.mode}) of {', '.join(self._indices)}>"

@@ -17,6 +17,7 @@ entry, a class comes back as a dict, and a namedtuple as a new namedtuple.
 
 A function's inputs are a tuple of `(name, passing, node, optional)`, in the order of the Python signature. `passing` is
 "positional", "keyword" or "either". An `optional` argument holds no "value" node, and may be left out.
+Last come those whose `passing` is "state". The caller does not give them: see `runtime.state`.
 """
 
 from __future__ import annotations
@@ -29,7 +30,8 @@ from typing import Any, Literal
 from supple.errors import SuppleTypeError, SuppleValueError
 
 Node = tuple[Any, ...]
-Inputs = tuple[tuple[str, Literal["positional", "keyword", "either"], Node, bool], ...]
+Passing = Literal["positional", "keyword", "either", "state"]
+Inputs = tuple[tuple[str, Passing, Node, bool], ...]
 Rebuilders = Mapping[str, Callable[[list[Any]], object]]
 
 
@@ -45,6 +47,10 @@ def flat_inputs(names: Sequence[str]) -> Inputs:
     return tuple((name, "either", ("value", index), False) for index, name in enumerate(names))
 
 
+def state_names(inputs: Inputs | None) -> list[str]:
+    return [name for name, passing, _, _ in inputs or () if passing == "state"]
+
+
 def parameter_names(inputs: Inputs | None, names: Sequence[str]) -> list[str]:
     """Distinct names for flat parameters: a whole Python argument keeps its name, and a part of one has its own."""
     whole = {node[1]: name for name, _, node, _ in inputs or () if node[0] == "value"}
@@ -58,7 +64,7 @@ def check_structure(function: str, inputs: object, outputs: object, parameters: 
         indices: list[int] = []
         for row in inputs if isinstance(inputs, tuple) else [None]:
             match row:
-                case (str(), "positional" | "keyword" | "either", node, bool(optional)):
+                case (str(), "positional" | "keyword" | "either" | "state", node, bool(optional)):
                     found = _indices(function, node)
                     indices += [-1] if optional and found else found
                 case _:

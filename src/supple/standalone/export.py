@@ -28,7 +28,7 @@ from supple.runtime.executable import Executable
 from supple.runtime.origin import bytes_of
 from supple.runtime.program import Callback, walk
 from supple.runtime.registry import DRAW
-from supple.runtime.structure import parameter_names
+from supple.runtime.structure import parameter_names, state_names
 from supple.standalone import elf
 from supple.standalone.interface import FUNCTIONS, emit_interface
 from supple.target import Target, TargetLike
@@ -96,6 +96,8 @@ def _signature(module: Module) -> tuple[dict[str, Type], list[Type]]:
     main = module["main"]
     if main.private:
         raise SuppleValueError("the function main is private")
+    if state := state_names(main.attrs.get("inputs")):
+        raise UnsupportedError(f"C export keeps no state, but the model writes to {state[0]}: pass it as an argument")
     if isinstance(main, Function):
         types, outputs = [param.type for param in main.params], list(_leaves(main.result_type))
     else:

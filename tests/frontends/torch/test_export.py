@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import inspect
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -200,11 +201,26 @@ def test_writes_through_views_of_intermediates():
     check_export(function, (torch.randn(3, 4),))
 
 
-def test_a_write_to_an_argument_or_a_buffer_is_refused():
-    with pytest.raises(supple.SuppleError, match=r"writes to x.*torch\.compile"):
-        supple.compile(lambda x: x.add_(1) * 2, (torch.randn(3),))
-    with pytest.raises(supple.SuppleError, match=r"running_mean.*model\.eval"):
-        supple.compile(nn.BatchNorm1d(3), (torch.randn(4, 3),))
+@pytest.mark.filterwarnings("ignore:torch.compile is ignored")
+def test_models_compile_in_several_threads():
+    def through_export(model, x):
+        return supple.compile(model, (x,), dynamic_shapes=({0: Dim("rows")},))(x)
+
+    def through_dynamo(model, x):
+        result = torch.compile(lambda x: model(x), backend="supple")(x)
+        result.sum().backward()
+        return result.detach()
+
+    def through_capture(model, x):
+        return supple.compile(supple.capture_subgraphs(lambda x: model(x), x))["subgraph_0"](x)
+
+    def work(job):
+        entry, width = job
+        model, x = nn.Sequential(nn.Linear(width, 4), nn.LogSigmoid()), torch.randn(3, width)
+        assert_matches(entry(model, x), model(x).detach())
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, zip([through_export, through_dynamo, through_capture] * 3, range(2, 11), strict=True)))
 
 
 def test_autocast_and_gradient_regions():

@@ -1,6 +1,7 @@
-"""The PyTorch front end: one importer of FX graphs, behind `torch.export` and behind `torch.compile`."""
+"""The PyTorch front end: one importer of FX graphs, behind `torch.export` and behind `torch.compile`.
 
-from supple.frontends.torch.capture import capture_subgraphs
-from supple.frontends.torch.export import from_torch
+This file imports none of the package's modules, or two threads that start from different ones could each get the
+other's half made. PyTorch's own modules import each other in circles, so one thread imports them first, for all.
+"""
 
-__all__ = ["capture_subgraphs", "from_torch"]
+import torch._dynamo  # noqa: F401

@@ -23,8 +23,10 @@ from torch.utils.dlpack import from_dlpack
 
 from supple.build import compile_for_calls
 from supple.errors import FallbackWarning, SuppleError, SuppleTypeError, SuppleValueError, UnsupportedError
+from supple.frontends.torch.aliasing import remove_idle_dropout
 from supple.frontends.torch.devices import choose_target, with_copies
 from supple.frontends.torch.dynamo import input_names, weights_of
+from supple.frontends.torch.exclusive import tracing_alone
 from supple.frontends.torch.freeze import Entry, Frozen
 from supple.frontends.torch.graphs import example_of
 from supple.frontends.torch.interpolation import eager_interpolation
@@ -84,7 +86,8 @@ def backend(
     def compile_backward(graph: GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(_keeping_tangents(compile_graph(graph), graph, parsed))
 
-    with eager_interpolation():
+    remove_idle_dropout(module)
+    with tracing_alone(), eager_interpolation():
         compiled = aot_autograd(
             fw_compiler=compile_forward,
             bw_compiler=compile_backward,

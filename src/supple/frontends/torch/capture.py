@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import compile_lock
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch.fx import GraphModule, Node
 
 from supple.errors import SuppleTypeError, UnsupportedError
+from supple.frontends.torch.aliasing import remove_idle_dropout
 from supple.frontends.torch.decompose import Tracer
 from supple.frontends.torch.dynamo import input_names, weights_of
+from supple.frontends.torch.exclusive import tracing_alone
 from supple.frontends.torch.function import FunctionBuilder, Input, check_results
 from supple.frontends.torch.graphs import example_of
 from supple.frontends.torch.interpolation import eager_interpolation
@@ -45,12 +48,15 @@ def capture_subgraphs(model: Callable[..., Any], *args: Any, **kwargs: Any) -> M
 
             return make_boxed_func(run)
 
-        with eager_interpolation():
+        remove_idle_dropout(module)
+        with tracing_alone(), eager_interpolation():
             return aot_autograd(fw_compiler=record)(module, example_inputs)
 
     # Each capture has a back end of its own, and so counts as one more recompilation of the same code.
     with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=1 << 30, accumulated_recompile_limit=1 << 30):
-        torch.compile(model, backend=backend, dynamic=False)(*args, **kwargs)
+        with compile_lock:  # while any thread is in `torch.export`, this would give the model as it is
+            compiled = torch.compile(model, backend=backend, dynamic=False)
+        compiled(*args, **kwargs)
     unsupported: list[Unsupported] = []
     functions = [_function(*parts, unsupported) for parts in captured.values()]
     if unsupported:

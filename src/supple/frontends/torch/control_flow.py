@@ -5,7 +5,7 @@ Scalars cross the edge of a branch or a loop as 0-d tensors.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +13,7 @@ from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 
 from supple import arith
-from supple.arith import Symbol
+from supple.arith import Dim, Symbol
 from supple.frontends.torch.convert import Declined
 from supple.ir.expr import Block, Constant, Expr, Function, If, Invoke, Tuple, Var
 from supple.ir.relations import if_type
@@ -21,6 +21,7 @@ from supple.ir.types import FuncType, TensorType, TupleType
 from supple.ir.values import cast
 from supple.ir.walk import is_pure
 from supple.ops.arithmetic import greater, subtract
+from supple.ops.creation import full
 from supple.ops.define import fields_of
 from supple.ops.reshaping import reshape
 
@@ -85,6 +86,21 @@ def _cond(importer: Importer, condition: Any, then: GraphModule, otherwise: Grap
 
     truth, blocks = _truth(importer, condition), (branch(then), branch(otherwise))
     return If(truth, *blocks, if_type(*blocks, _visible(importer)))
+
+
+def choose(
+    importer: Importer, holds: Dim, then: Callable[[Importer], list[Any]], otherwise: Callable[[Importer], list[Any]]
+) -> list[Any]:
+    """The values that `then` imports where `holds` is 1, and those of `otherwise` where it is 0."""
+
+    def branch(values: Callable[[Importer], list[Any]]) -> Block:
+        inner = importer.nested()
+        result = inner.bindings.atom(values(inner))
+        return Block(tuple(inner.bindings.items), result)
+
+    truth, blocks = importer.bindings.atom(greater(full((), holds, "int64"), 0)), (branch(then), branch(otherwise))
+    chosen = importer.bindings.emit(If(truth, *blocks, if_type(*blocks, _visible(importer))))
+    return list(map(importer.bindings.atom, fields_of(chosen)))
 
 
 def _while_loop(importer: Importer, condition: GraphModule, body: GraphModule, carried: Any, captured: Any) -> Expr:

@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from supple.frontends.torch.convert import Declined
+from supple.frontends.torch.exclusive import tracing_alone
 from supple.frontends.torch.mutation import is_composite, needs_functionalising
 from supple.frontends.torch.scalars import SYMBOLIC, expression
 
@@ -95,7 +96,14 @@ class Tracer:
 
     def _record(self, function: Rule, inputs: list[Any]) -> GraphModule:
         fresh_sizes = self.environment.ignore_fresh_unbacked_symbols()
-        with self.mode, fresh_sizes, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        with (
+            tracing_alone(),
+            self.mode,
+            fresh_sizes,
+            enable_python_dispatcher(),
+            torch.no_grad(),
+            torch._C._DisableAutocast(),
+        ):
             # The tracer tells inputs apart by identity, and one tensor may be passed twice.
             distinct = [x.detach() if isinstance(x, torch.Tensor) else x for x in inputs]
             try:

@@ -77,20 +77,7 @@ class FunctionBuilder:
         return self.importer.adopt(_permuted(param, x.order and inverse(x.order)), x.example)
 
     def results(self, values: Sequence[Any], orders: Sequence[tuple[int, ...] | None]) -> list[Expr]:
-        """Each value with its axes in the given order, and in memory that no other result, input or constant has."""
-        bindings = self.importer.bindings
-        results = [
-            bindings.atom(_permuted(self.importer.operand(value), order))
-            for value, order in zip(values, orders, strict=True)
-        ]
-        definitions: dict[Expr, Expr] = {binding.var: binding.value for binding in bindings.items}
-        taken: set[Expr | None] = {None}
-        for at, result in enumerate(results):
-            if isinstance(result.type, TensorType):
-                owner = _owner(result, definitions)
-                results[at] = bindings.emit(copy(result)) if owner in taken else result
-                taken.add(owner)
-        return results
+        return owned(self.importer, values, orders)
 
     def finish(self, result: Expr, attrs: Mapping[str, Any] | None = None) -> Function:
         """The function, whose bindings make one dataflow block but for control flow and random draws."""
@@ -100,6 +87,22 @@ class FunctionBuilder:
         pure = all(is_pure(binding.value) for binding in items)
         result_type = forget_symbols(result.type, visible.__contains__)
         return Function(tuple(self.params), Block(tuple(bindings), result), result_type, pure, attrs=Attrs(attrs))
+
+
+def owned(importer: Importer, values: Sequence[Any], orders: Sequence[tuple[int, ...] | None]) -> list[Expr]:
+    """Each value with its axes in the given order, and in memory that no other result, input or constant has."""
+    bindings = importer.bindings
+    results = [
+        bindings.atom(_permuted(importer.operand(value), order)) for value, order in zip(values, orders, strict=True)
+    ]
+    definitions: dict[Expr, Expr] = {binding.var: binding.value for binding in bindings.items}
+    taken: set[Expr | None] = {None}
+    for at, result in enumerate(results):
+        if isinstance(result.type, TensorType):
+            owner = _owner(result, definitions)
+            results[at] = bindings.emit(copy(result)) if owner in taken else result
+            taken.add(owner)
+    return results
 
 
 def check_results(graph: Graph) -> None:

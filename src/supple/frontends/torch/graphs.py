@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
 
 from supple.frontends.torch.mutation import is_composite, writes
 from supple.frontends.torch.random import is_draw
@@ -45,6 +46,17 @@ def is_view(node: Node) -> bool:
     # A Python number may stand for the argument.
     op = node.target
     return isinstance(op, OpOverload) and op.is_view and not is_composite(op) and isinstance(node.args[0], Node)
+
+
+def squeezed_sizes(node: Node) -> list[torch.SymInt]:
+    """The dynamic sizes that a call would squeeze out if they were 1, and that its example keeps."""
+    if getattr(node.target, "overloadpacket", None) not in (aten.squeeze, aten.squeeze_copy):
+        return []
+    source, *rest = node.args
+    assert isinstance(source, Node)
+    shape, axes = example_of(source).shape, rest[0] if rest else node.kwargs.get("dim")
+    sizes = shape if axes is None or not shape else [shape[axis] for axis in tree_leaves(axes)]
+    return [size for size in sizes if isinstance(size, torch.SymInt) and size.node.hint != 1]
 
 
 def _has_effect(node: Node) -> bool:

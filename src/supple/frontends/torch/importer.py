@@ -29,7 +29,15 @@ from supple.frontends.torch import assertions, control_flow, random
 from supple.frontends.torch.complex_numbers import SAME_VALUE, complex_rule
 from supple.frontends.torch.convert import IGNORED, Context, Declined, converters_of
 from supple.frontends.torch.decompose import Rule, Tracer, is_traced, rule_for
-from supple.frontends.torch.graphs import ITEMS, example_of, is_size_arithmetic, is_view, live_nodes, operator_name
+from supple.frontends.torch.graphs import (
+    ITEMS,
+    example_of,
+    is_size_arithmetic,
+    is_view,
+    live_nodes,
+    operator_name,
+    squeezed_sizes,
+)
 from supple.frontends.torch.locations import location_of
 from supple.frontends.torch.mutation import functional_form, writes
 from supple.frontends.torch.scalars import SYMBOLIC, Scalars, free_symbols
@@ -127,6 +135,10 @@ class Importer:
         if op in assertions.CHECKS:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             return assertions.CHECKS[op](self.scalars, *args, **kwargs)
+        for size in squeezed_sizes(node):
+            if size.node.hint is None:  # other sizes are checked at entry
+                message = f"the traced graph holds only where {self.scalars.describe(size)} != 1, since it is squeezed"
+                self.scalars.require(size != 1, message)
         functional = functional_form(node) if writes(node) else op
         if functional is None:
             raise Declined("a write that other values can see")

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -47,19 +47,25 @@ def recording_lines() -> Iterator[None]:
         yield
 
 
-def _is_machinery(code: CodeType) -> bool:
+def is_machinery(code: CodeType) -> bool:
+    """Whether it is PyTorch's or Supple's."""
     is_generated = (code.co_filename, code.co_name) == ("<string>", "<lambda>")
     return is_generated or code.co_filename.startswith((*_TORCH, _SUPPLE))
+
+
+def line_of(frame: FrameType | None) -> Location | None:
+    """The innermost line of the user's, from this frame outwards."""
+    while frame and is_machinery(frame.f_code):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return Location(file, line, frame.f_code.co_qualname, linecache.getline(file, line).strip())
 
 
 class _LineRecorder(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # `torch.cond` has Dynamo trace its branches, and this mode with them.
-        frame = None if torch.compiler.is_dynamo_compiling() else inspect.currentframe()
-        while frame and _is_machinery(frame.f_code):
-            frame = frame.f_back
-        if frame:
-            file, line = frame.f_code.co_filename, frame.f_lineno
-            text = linecache.getline(file, line).strip()
-            traceback.set_stack_trace([f'File "{file}", line {line}, in {frame.f_code.co_qualname}\n    {text}'])
+        if not torch.compiler.is_dynamo_compiling() and (at := line_of(inspect.currentframe())):
+            traceback.set_stack_trace([f'File "{at.file}", line {at.line}, in {at.scope}\n    {at.text}'])
         return func(*args, **(kwargs or {}))

@@ -23,7 +23,7 @@ from supple.ir.types import TensorType
 from supple.runtime.registry import register_func
 
 _CALLBACK = "torch.draw"
-_DRAWS = frozenset({
+DRAWS = frozenset({
     "rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm", "random", "bernoulli",
     "binomial", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal", "normal_functional",
     "poisson", "uniform", "_standard_gamma", "_sample_dirichlet",
@@ -31,7 +31,7 @@ _DRAWS = frozenset({
 
 
 def is_draw(op: OpOverload[..., Any]) -> bool:
-    return op.namespace == "aten" and op.overloadpacket.__name__ in _DRAWS
+    return op.namespace == "aten" and op.overloadpacket.__name__ in DRAWS
 
 
 def draw(op: OpOverload[..., Any], node: Node, value_of: Callable[[Node], Any], result: TensorType) -> Expr:
@@ -90,7 +90,7 @@ def _draw(call: str, *values: Any) -> torch.Tensor:
         return argument
 
     name, overload, args, kwargs = json.loads(call)
-    if name not in _DRAWS:
+    if name not in DRAWS:
         raise SuppleValueError(f"{_CALLBACK}: {name!r} draws no random numbers")
     op = getattr(getattr(torch.ops.aten, name), overload)
     drawn: torch.Tensor = op(*decode(args), **{key: decode(x) for key, x in kwargs.items()})

@@ -1,25 +1,14 @@
-"""What an exported graph assumes about its dynamic sizes: their names, their ranges, and the guards met in tracing.
-
-PyTorch traces as if no dynamic size were 0 or 1, to settle questions of layout and broadcasting that do not arise in
-Supple. Those assumptions are dropped. All others are checked when the program runs.
-"""
+"""The names and the ranges of an exported graph's dynamic sizes."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import sympy
 from torch.export import ExportedProgram
 
 from supple.frontends.torch.decompose import Tracer
 from supple.frontends.torch.function import FunctionBuilder
 from supple.frontends.torch.locations import is_torch_file
-
-# PyTorch's functions that order or compare strides.
-_ASKS_ABOUT_STRIDES = re.compile("stride|contiguous|channels_last|overlapping|^(should_swap|ge|__lt__)$")
 
 
 def size_names(tracer: Tracer) -> dict[Any, str]:
@@ -41,35 +30,21 @@ def bounds(builder: FunctionBuilder, program: ExportedProgram) -> dict[str, dict
         if (allowed := program.range_constraints.get(size)) is None:
             continue
         # A size that has no range of the user's is reported to start at 2.
-        if allowed.lower.is_Integer and allowed.lower > (0 if size in named or not size.is_Symbol else 2):
+        is_stated = allowed.lower.is_Integer and not _is_from_branch(builder.importer.tracer, size)
+        if is_stated and allowed.lower > (0 if size in named or not size.is_Symbol else 2):
             lower[symbol.name] = int(allowed.lower)
         if allowed.upper.is_Integer:
             upper[symbol.name] = int(allowed.upper)
     return {name: table for name, table in (("tir_var_lower_bound", lower), ("tir_var_upper_bound", upper)) if table}
 
 
-@contextmanager
-def checking_guards(builder: FunctionBuilder) -> Iterator[None]:
-    """Checks the guards of the export, and those that decompositions add within this block."""
-    scalars, environment = builder.importer.scalars, builder.importer.tracer.environment
-    frozen, environment.frozen = environment.frozen, False  # a frozen one logs each new guard as ignored
-    try:
-        yield
-    finally:
-        environment.frozen = frozen
-    for guard in environment.guards:
-        if scalars.is_known(guard.expr) and not _is_about_layout(guard):
-            scalars.require(guard.expr, f"the traced graph holds only where {scalars.describe(guard.expr)}")
-
-
-def _is_about_layout(guard: Any) -> bool:
-    frame, condition = guard.sloc.framework_loc, guard.expr
-    if not is_torch_file(getattr(frame, "filename", "torch/")):
-        return False
-    if _ASKS_ABOUT_STRIDES.search(getattr(frame, "name", "")):
-        return True
-    if isinstance(condition, sympy.Ne):
-        return any(side in (0, 1) for side in condition.args)
-    if isinstance(condition, sympy.GreaterThan | sympy.LessThan | sympy.StrictGreaterThan | sympy.StrictLessThan):
-        return bool(condition.lts in (0, 1) or (condition.lts == 2 and "=" in condition.rel_op))
-    return False
+def _is_from_branch(tracer: Tracer, size: Any) -> bool:
+    """Whether a branch of the model set the lower bound. The check of its guard names the line."""
+    environment = tracer.environment
+    origin = environment.var_to_range_sloc.get(size)
+    places = (guard.sloc for guard in environment.guards if size in guard.expr.free_symbols)
+    return (
+        origin is not None
+        and origin.lower in places
+        and not is_torch_file(getattr(origin.lower.framework_loc, "filename", "torch/"))
+    )

@@ -12,12 +12,15 @@ So the code does not grow with the length of the sequence, and the stack grows o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch._decomp import decompositions
 
 from supple import ops
 from supple.arith import Dim
@@ -124,6 +127,19 @@ def _layers(
             finals.append(final)
         x = ops.concat(outputs, -1) if bidirectional else outputs[0]
     return [ops.permute_dims(x, (1, 0, 2)) if batch_first else x, *map(ops.stack, zip(*finals, strict=True))]
+
+
+@contextmanager
+def eager_state_shapes() -> Iterator[None]:
+    """For tracing, under Dynamo's lock. PyTorch 2.11 traces the last state of an LSTM with one axis too many."""
+    layer: Callable[..., Any] = decompositions.one_layer_lstm
+
+    def corrected(x: torch.Tensor, hidden: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        outputs, last = layer(x, hidden, *args, **kwargs)
+        return outputs, tuple(new.view_as(old) for new, old in zip(last, hidden, strict=True))
+
+    with patch.object(decompositions, "one_layer_lstm", corrected):
+        yield
 
 
 define(aten.lstm.input, partial(_layers, _lstm_cell))

@@ -6,16 +6,15 @@ import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from torch.utils import _pytree as pytree
 
 from supple.errors import UnsupportedError
 from supple.frontends.torch.objects import Packed
-from supple.runtime.structure import Inputs, Node, baked
+from supple.runtime.structure import Inputs, Node, Passing, baked
 
 Rebuilders = dict[str, Callable[[list[Any]], object]]
-Passing = Literal["positional", "keyword", "either"]
 
 _PASSING: dict[Any, Passing] = {
     inspect.Parameter.POSITIONAL_ONLY: "positional",

@@ -54,6 +54,7 @@ class Saved:
     origin: Origin
     is_interpreted: bool
     code: Code | None
+    state: Sequence[NDArray[Any]] = ()
 
 
 def write(path: Path, saved: Saved) -> None:
@@ -67,6 +68,8 @@ def write(path: Path, saved: Saved) -> None:
         "lowered": origin.is_lowered,
     }
     content = {"writer": supple.__version__, "bytecode": saved.is_interpreted, "module": module, "code": code}
+    if saved.state:
+        content["state"] = list(map(writer.array, saved.state))
     with file_errors("write", path), replacing(path, durable=True) as file:
         container.write(file, content, writer.sections)
 
@@ -78,7 +81,8 @@ def read(path: Path, *, shared: bool = False) -> Saved:
     match content:
         case {"bytecode": bool(is_interpreted), "module": module, "code": None | dict() as code}:
             is_usable = code is not None and code.get("abi") == abi.VERSION and not is_interpreted
-            return Saved(reader.origin(module), is_interpreted, reader.code(code) if is_usable else None)
+            state = reader.state(content.get("state", []))
+            return Saved(reader.origin(module), is_interpreted, reader.code(code) if is_usable else None, state)
     raise _malformed("content", content)
 
 
@@ -172,6 +176,11 @@ class _Reader:
             case {"json": text, "weights": list(weights), "target": str(target), "lowered": bool(is_lowered)}:
                 return Origin(bytes(self._section(text)), list(map(self._array, weights)), target, is_lowered)
         raise _malformed("module", node)
+
+    def state(self, node: Any) -> list[NDArray[Any]]:
+        if not isinstance(node, list):
+            raise _malformed("state", node)
+        return list(map(self._array, node))
 
     def code(self, node: Any) -> Code:
         match node:

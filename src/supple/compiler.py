@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from supple.build import Build
@@ -19,7 +20,6 @@ from supple.kernel.stmt import Kernel
 from supple.passes.base import Pass
 from supple.passes.quantize import quantize_weights
 from supple.runtime.executable import Executable, Mode
-from supple.runtime.structure import Rebuilders
 from supple.target import TargetLike
 from supple.targets import default_target
 
@@ -30,6 +30,7 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    shapes: Mapping[str, Sequence[int | str | None]] | None = None,
     target: TargetLike | None = None,
     pipeline: Pass | Iterable[Pass] | None = None,
     exec_mode: Mode = "compiled",
@@ -40,13 +41,13 @@ def compile(
     `args`, `kwargs` and `dynamic_shapes` describe a PyTorch model's inputs, as in `torch.export`. `pipeline` is a pass
     or a list of passes to run in place of the target's default pipeline. `exec_mode="bytecode"` runs the same program
     on a VM, for profiling and debugging. `quantize` names a narrow format for the weights of matrix products.
+    `shapes` fixes or renames the sizes of an ONNX model's inputs.
     """
     examples = [args, kwargs, getattr(source, "example_inputs", None)]
-    build = Build.of(default_target(examples) if target is None else target, pipeline, exec_mode)
+    options = Build.of(default_target(examples) if target is None else target, pipeline, exec_mode)
     format = format_named(quantize)
 
-    def prepared() -> Module:
-        module, build.rebuilders = _import(source, args, kwargs, dynamic_shapes, build)
+    def prepared(module: Module, build: Build) -> Module:
         with build.stage("verify"):
             verify(module)
         if format is not None:
@@ -54,24 +55,34 @@ def compile(
                 module = quantize_weights(module, format)
         return module
 
-    with collecting_once():
-        return build.run(prepared())
+    def compiled(imported: Callable[[Build], Module]) -> Executable:
+        build = replace(options, seconds={})
+        with collecting_once():
+            return build.run(prepared(imported(build), build))
+
+    if isinstance(source, str | os.PathLike) or type(source).__name__ == "ModelProto":
+        if dynamic_shapes is not None:
+            raise SuppleValueError("dynamic_shapes is for PyTorch models: an ONNX model takes `shapes`")
+        from supple.frontends.onnx.variants import compile_model
+
+        return compile_model(source, shapes, lambda read: compiled(partial(_timed, read)))
+    if shapes is not None:
+        raise SuppleValueError("shapes is for ONNX models")
+    return compiled(partial(_import, source, args, kwargs, dynamic_shapes))
 
 
-def _import(source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, build: Build) -> tuple[Module, Rebuilders]:
+def _timed(read: Callable[[], Module], build: Build) -> Module:
+    with build.stage("import"):
+        return read()
+
+
+def _import(source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, build: Build) -> Module:
     if isinstance(source, Function | Kernel):
         source = Module({"main": replace(source, private=False)})
     if isinstance(source, Module):
         if dynamic_shapes is not None:
             raise SuppleValueError("dynamic_shapes is for PyTorch models: the types of a module state its shapes")
-        return source, {}
-    if isinstance(source, str | os.PathLike) or type(source).__name__ == "ModelProto":
-        if dynamic_shapes is not None:
-            raise SuppleValueError("dynamic_shapes is for PyTorch models: an ONNX model names its dynamic sizes")
-        from supple.frontends.onnx import from_onnx
-
-        with build.stage("import"):
-            return from_onnx(source), {}
+        return source
     if not callable(source) and type(source).__name__ != "ExportedProgram":
         raise SuppleTypeError(
             f"cannot compile a {type(source).__name__}: expected a PyTorch or ONNX model, a supple.Module or a script"
@@ -81,4 +92,5 @@ def _import(source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, build: Bui
     with build.stage("export"):
         from supple.frontends.torch.export import import_model
 
-        return import_model(source, args, kwargs, dynamic_shapes)
+        module, build.rebuilders = import_model(source, args, kwargs, dynamic_shapes)
+        return module

@@ -61,6 +61,14 @@ def test_an_onnx_file_runs_and_is_timed_beside_onnx_runtime(cli, known_limits):
     assert "as fast as ONNX Runtime" in cli("bench relu.onnx x.safetensors --seconds 0 --no-profile").out
 
 
+def test_shape_fixes_the_sizes_of_an_onnx_input(cli):
+    onnx.save(onnx.parser.parse_model(ONNX), "relu.onnx")
+    assert "x: float32[5, width]" in cli("inspect relu.onnx --shape x=5,width").out
+    cli("compile relu.onnx --shape x=1,3")
+    with pytest.raises(ValueError, match="expected shape"):
+        supple.load("relu.supple")(np.zeros((2, 3), np.float32))
+
+
 def test_a_pytorch_export_compiles_with_its_structure(cli):
     import torch
 
@@ -128,6 +136,8 @@ def test_doctor_reports_the_machine(cli):
         ("compile junk.json", "malformed"),
         ("compile model.json -o model.json", "is the model itself"),
         ("compile model.json -o missing/model.supple", "cannot write"),
+        ("compile model.json --shape x=1", "is for ONNX files"),
+        ("compile model.json --shape x=-1", "expected NAME=SIZES"),
         ("compile model.json -t tpu", "unknown target"),
         ("run model.supple ids.npy", "expected 3 inputs (ids, mask, segments), got 1"),
         ("run model.supple token=ids.npy", "no input 'token'"),

@@ -83,6 +83,7 @@ def test_every_operator_has_a_row():
         "sizes",
         "sorting",
         "suppression",
+        "trees",
     )
     tested_elsewhere = {f"supple.ops.{name}" for name in elsewhere}
     defined = {name for name, op in OPERATORS.items() if op.define and op.define.__module__ not in tested_elsewhere}

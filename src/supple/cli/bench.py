@@ -14,7 +14,7 @@ import typer
 
 import supple
 from supple.cli.arrays import Inputs, describe, named_results
-from supple.cli.models import Model, ModelPath, TargetText
+from supple.cli.models import Model, ModelPath, ShapeTexts, TargetText
 from supple.cli.output import AsJSON, show, show_json, show_table, working
 
 Sizes = Annotated[
@@ -35,6 +35,7 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, max=86400, help="How long to time each engine.")] = 2.0,
     threads: Threads = None,
     profile: Annotated[bool, typer.Option(help="Time each kernel, on a CPU.")] = True,
+    shapes: ShapeTexts = None,
     target: TargetText = None,
     as_json: AsJSON = False,
 ) -> None:
@@ -52,7 +53,7 @@ def bench(
 
     if threads:
         supple.set_num_threads(threads)
-    model = Model(path, target)
+    model = Model(path, target, shapes)
     arrays = examples_for(model.module, inputs or [], sizes or []).arrays
     call = model.executable().bind_flat("main", list(arrays.values()))
     # A GPU's work is done only once its results have been fetched.

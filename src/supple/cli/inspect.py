@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from supple.cli.models import Model, ModelPath, TargetText
+from supple.cli.models import Model, ModelPath, ShapeTexts, TargetText
 from supple.cli.output import AsJSON, show, show_json, size_text, working
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ def inspect(
             help="Print the module after import, library-dispatch, legalize, dataflow-lower, finalize or a named pass.",
         ),
     ] = None,
+    shapes: ShapeTexts = None,
     target: TargetText = None,
     as_json: AsJSON = False,
 ) -> None:
@@ -38,7 +39,7 @@ def inspect(
     from supple.lowering.explain import explain
     from supple.pipeline import Sequential
 
-    model = Model(path, target)
+    model = Model(path, target, shapes)
     module, passes = model.module, model.pipeline if after is None else Sequential(_passes_through(model, after))
     with working("Running the passes"):
         result = passes(module)

@@ -31,11 +31,24 @@ TargetText = Annotated[
     str | None, typer.Option("--target", "-t", help='As in "llvm -mcpu=haswell" or "cuda". By default, this CPU.')
 ]
 
+ShapeTexts = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=SIZES", help="An ONNX input's sizes, as numbers or names: image=1,3,h,w"),
+]
+
+
+def _shape(text: str) -> tuple[str, list[int | str]]:
+    name, equals, sizes = text.rpartition("=")
+    parts = [part.strip() for part in sizes.split(",")] if sizes else []
+    if not equals or not all(part.isidentifier() or (part.isdecimal() and len(part) < 19) for part in parts):
+        raise SuppleValueError(f"--shape {text}: expected NAME=SIZES, as in image=1,3,h,w")
+    return name, [int(part) if part.isdecimal() else part for part in parts]
+
 
 class Model:
     """Reads and compiles no more than it is asked for, so running a saved file imports no compiler."""
 
-    def __init__(self, path: Path, target: str | None = None) -> None:
+    def __init__(self, path: Path, target: str | None = None, shapes: list[str] | None = None) -> None:
         from supple.runtime.saved.container import MAGIC
 
         self.path, self._target = path, target
@@ -46,7 +59,11 @@ class Model:
                 head = file.read(len(MAGIC))
         if not head:
             raise SuppleValueError(f"cannot read {path}: the file is empty")
-        self.is_saved = head == MAGIC or path.suffix.lower() not in _READERS
+        self.is_saved = head == MAGIC or path.suffix.lower() not in (".onnx", *_READERS)
+        self._is_onnx = not self.is_saved and path.suffix.lower() == ".onnx"
+        self._shapes = dict(map(_shape, shapes)) if shapes else None
+        if shapes and not self._is_onnx:
+            raise SuppleValueError("--shape is for ONNX files")
 
     @cached_property
     def _origin(self) -> Origin | None:
@@ -59,6 +76,8 @@ class Model:
         from supple.loading import module_of
 
         with working(f"Reading {self.path}"):
+            if self._is_onnx:
+                return supple.from_onnx(self.path, self._shapes)
             return module_of(self._origin) if self._origin else _READERS[self.path.suffix.lower()](self.path)
 
     @cached_property
@@ -83,9 +102,9 @@ class Model:
     def compile(self) -> Executable:
         from supple.compiler import compile
 
-        module = self.module
+        source = self.path if self._is_onnx else self.module
         with working(f"Compiling {self.path}"):
-            return compile(module, target=self.target, pipeline=[] if self.is_lowered else None)
+            return compile(source, shapes=self._shapes, target=self.target, pipeline=[] if self.is_lowered else None)
 
     def executable(self) -> Executable:
         from supple.loading import load
@@ -94,11 +113,6 @@ class Model:
             return self.compile()
         with working(f"Loading {self.path}"):
             return load(self.path)
-
-
-def _read_onnx(path: Path) -> Module:
-    module: Module = supple.from_onnx(path)
-    return module
 
 
 def _read_json(path: Path) -> Module:
@@ -135,4 +149,4 @@ def _read_export(path: Path) -> Module:
     return module
 
 
-_READERS = {".onnx": _read_onnx, ".pt2": _read_export, ".py": _read_script, ".txt": _read_script, ".json": _read_json}
+_READERS = {".pt2": _read_export, ".py": _read_script, ".txt": _read_script, ".json": _read_json}

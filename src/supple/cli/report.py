@@ -11,7 +11,7 @@ import typer
 import supple
 from supple.cli.arrays import Inputs, describe
 from supple.cli.bench import Sizes, Threads
-from supple.cli.models import Model, ModelPath, TargetText
+from supple.cli.models import Model, ModelPath, ShapeTexts, TargetText
 from supple.cli.output import show, working
 from supple.errors import SuppleValueError, UnsupportedError
 from supple.native.files import file_errors, replacing
@@ -23,6 +23,7 @@ def report(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default MODEL.html.")] = None,
     sizes: Sizes = None,
     threads: Threads = None,
+    shapes: ShapeTexts = None,
     target: TargetText = None,
 ) -> None:
     """Write one HTML page: fused graph, kernel times, memory plan and code.
@@ -40,7 +41,7 @@ def report(
 
     if threads:
         supple.set_num_threads(threads)
-    model, output = Model(path, target), output or path.with_suffix(".html")
+    model, output = Model(path, target, shapes), output or path.with_suffix(".html")
     if os.path.exists(output) and output.samefile(path):
         raise SuppleValueError(f"{output} is the model itself: choose another output")
     if not model.target.is_host:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from supple.cli.arrays import Inputs, check_suffix, describe, match_inputs, named_results, write_arrays
-from supple.cli.models import Model, ModelPath, TargetText
+from supple.cli.models import Model, ModelPath, ShapeTexts, TargetText
 from supple.cli.output import AsJSON, show, show_json
 
 
@@ -20,6 +20,7 @@ def run(
         Path | None, typer.Option("--output", "-o", help="An .npy, .npz or .safetensors file for the results.")
     ] = None,
     function: Annotated[str, typer.Option(help="The function to call.")] = "main",
+    shapes: ShapeTexts = None,
     target: TargetText = None,
     as_json: AsJSON = False,
 ) -> None:
@@ -33,7 +34,7 @@ def run(
     """
     if output:
         check_suffix(output)
-    executable = Model(path, target).executable()
+    executable = Model(path, target, shapes).executable()
     parameters = executable.parameters(function)
     arrays = match_inputs(inputs or [], list(parameters))
     results = dict(named_results(executable.bind_flat(function, arrays)()))
@@ -52,4 +53,4 @@ def _plain(data: Any) -> Any:
     """JSON has no number for NaN and the infinities, so they are the strings "nan", "inf" and "-inf"."""
     if isinstance(data, list):
         return list(map(_plain, data))
-    return data if math.isfinite(data) else str(data)
+    return data if isinstance(data, str) or math.isfinite(data) else str(data)

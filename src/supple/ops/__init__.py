@@ -38,6 +38,7 @@ from supple.ops import (  # noqa: F401 (imported for the operators that they reg
     slicing,
     sorting,
     suppression,
+    trees,
     unary,
 )
 

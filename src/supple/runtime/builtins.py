@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from supple.runtime.tensor import Device, Tensor, empty
 T = TypeVar("T")
 
 INVOKE = "vm.builtin.invoke"
+ENTROPY = "vm.builtin.entropy"
 
 
 class KVCache:
@@ -130,4 +132,5 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "vm.builtin.item": _item,
     "vm.builtin.print": _print,
     INVOKE: _invoke,
+    ENTROPY: lambda: secrets.randbits(63),
 }

@@ -10,6 +10,9 @@ survive printing. A node is one of:
     ("dict", keys, children)
     ("namedtuple", name, keys, children)
     ("class", name, keys, children)       read by key if it is a mapping, else by attribute
+    ("text", value)                       an argument of strings, which the program takes as their `text_codes`
+    ("words", words, value)               a result of strings, which the program gives as positions in `words`
+    ("rows", keys, value)                 a result that is a dict for each row of a matrix
 
 A function's outputs are one node. Its flat results are the items of the tuple that it returns, or else its one result.
 A class or namedtuple is rebuilt by `rebuilders[name](values)`, with a list in the order of `keys`. Without such an
@@ -24,8 +27,12 @@ from __future__ import annotations
 
 import collections
 import functools
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from supple.errors import SuppleTypeError, SuppleValueError
 
@@ -40,6 +47,13 @@ def baked(value: object) -> Node:
     if value is None or type(value) in (str, int, float, bool):
         return ("constant", value)
     return ("other", repr(value))
+
+
+def text_codes(strings: object) -> NDArray[np.int64]:
+    """A 64-bit hash of each string in an array. Saved programs hold these, so it must not change."""
+    array = np.asarray(strings, object)
+    digests = (hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest() for text in array.flat)
+    return np.frombuffer(b"".join(digests), "<i8").reshape(array.shape)
 
 
 def flat_inputs(names: Sequence[str]) -> Inputs:
@@ -80,6 +94,8 @@ def _indices(function: str, node: object) -> list[int]:
     match node:
         case ("value", int(index)) if index >= 0:
             return [index]
+        case ("text", ("value", _) as value) | ("words" | "rows", tuple(), ("value", _) as value):
+            return _indices(function, value)
         case ("constant", _) | ("other", str()):
             return []
         case ("tuple" | "list", tuple(children)):
@@ -120,6 +136,10 @@ def _flatten(node: Node, value: Any, path: str, flat: dict[int, object]) -> None
     match node:
         case ("value", index):
             flat[index] = value
+        case ("text", child):
+            if not all(isinstance(item, str) for item in np.asarray(value, object).flat):
+                raise SuppleTypeError(f"{path}: expected an array of strings, got {_brief(value)}")
+            _flatten(child, text_codes(value), path, flat)
         case ("constant" | "other", expected):
             if not _is_baked(node, value):
                 shown = expected if node[0] == "other" else repr(expected)
@@ -167,6 +187,10 @@ def rebuild(node: Node, flat: Sequence[object], rebuilders: Rebuilders) -> objec
             return flat[index]
         case ("constant", value):
             return value
+        case ("words", words, child):
+            return np.array(words, object)[np.asarray(rebuild(child, flat, rebuilders))]
+        case ("rows", keys, child):
+            return [dict(zip(keys, row, strict=True)) for row in np.asarray(rebuild(child, flat, rebuilders)).tolist()]
     values = [rebuild(child, flat, rebuilders) for child in node[-1]]
     match node:
         case ("tuple", _):

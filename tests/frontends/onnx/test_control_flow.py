@@ -112,3 +112,14 @@ def test_functions_pass_attributes_on():
 def test_a_function_that_calls_itself_is_refused():
     with pytest.raises(ValueError, match="calls itself"):
         supple.from_onnx(model_of(FUNCTIONS.replace("LeakyRelu<alpha", "local.Twice<slope")))
+
+
+def test_scan_of_opset_8():
+    text = """(int64[n] lengths, float[n, 2] first, float[n, t, 2] x) => (float[n, 2] last, float[n, t, 2] sums) {
+        last, sums = Scan(lengths, first, x) <num_scan_inputs = 1, directions = [1],
+            body = b (float[2] old, float[2] item) => (float[2] new, float[2] out) {
+                new = Add(old, item)
+                out = Neg(new)
+            }>
+    }"""
+    assert_agrees(model_of(text, 8), [ints([3, 2]), floats(2, 2), floats(2, 3, 2)])

@@ -142,12 +142,12 @@ def test_a_shape_is_checked_against_its_data(shape):
 
 def test_all_unsupported_operators_are_listed():
     model = model_of("""(bool c, float[2] x) => (float[2] y) {
-        a = RandomNormalLike(x)  b = RandomNormalLike(a)
+        a = StringSplit(x)  b = StringSplit(a)
         y = If(c) <then_branch = t () => (float[2] p) { p = com.example.Mystery(b) },
                    else_branch = e () => (float[2] q) { q = local.Wrapper(b) }>
     }
     <domain: "local", opset_import: ["": 21]> Wrapper (a) => (b) { b = StringNormalizer(a) }""")
-    with pytest.raises(UnsupportedError, match=r"RandomNormalLike \(2 nodes\), com.example.Mystery, StringNormalizer$"):
+    with pytest.raises(UnsupportedError, match=r"StringSplit \(2 nodes\), com.example.Mystery, StringNormalizer$"):
         supple.compile(model)
 
 

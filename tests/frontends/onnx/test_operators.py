@@ -1,24 +1,14 @@
 """Operators on symbolic sizes and constant parameters, neither of which ONNX's node tests have."""
 
 import numpy as np
-import onnx
 import pytest
 
-from tests.frontends.onnx.harness import assert_agrees, floats, ints, model_of
+from tests.frontends.onnx.harness import assert_agrees, floats, ints, row
 
 IMAGE = "float[n, 4, h, w] x"
 IMAGES = [floats(2, 4, 6, 7)], [floats(1, 4, 5, 4)]
 MATRIX = "float[n, m] x"
 MATRICES = [floats(3, 5)], [floats(4, 2)]
-
-
-def row(name, inputs, nodes, calls, opset=21, **constants):
-    """The outputs are the values whose names start with y."""
-    model = model_of(f"({inputs}) => () {{ {nodes} }}", opset)
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), key) for key, x in constants.items())
-    names = [output for node in model.graph.node for output in node.output if output.startswith("y")]
-    model.graph.output.extend(onnx.ValueInfoProto(name=output) for output in names)
-    return pytest.param(model, calls, id=name)
 
 
 def recurrent(name, gates, attributes, outputs):
@@ -152,6 +142,64 @@ ROWS = [
         w=ints(floats(4, 3) * 20, np.int8),
         scales=np.array([0.1, 0.01, 0.005, 1], np.float32),
         zeros=ints([0, -3, 100, 7], np.int8),
+    ),
+    row(
+        "resize of opset 10",
+        IMAGE,
+        'y1 = Resize(x, s)  y2 = Resize<mode = "linear">(x, s)',
+        IMAGES,
+        opset=10,
+        s=np.float32([1, 1, 0.7, 1.5]),
+    ),
+    row(
+        "opset 7",
+        "float[n, 2, 3, 4] x",
+        """y1 = Upsample<scales = [1.0, 1.0, 2.0, 1.5]>(x)  y2 = ImageScaler<scale = 0.5, bias = [1.0, 2.0]>(x)
+        y3 = Affine<alpha = 2.0, beta = 1.0>(x)  y4 = ScaledTanh<alpha = 2.0, beta = 0.5>(x)
+        y5 = ParametricSoftplus<alpha = 2.0, beta = 0.5>(x)  y6 = ThresholdedRelu<alpha = 0.5>(x)
+        y7 = MeanVarianceNormalization(x)  y8 = Crop<border = [1, 0, 1, 1]>(x)  y9 = Scale<scale = 3.0>(x)
+        y10 = BatchNormalization<spatial = 0>(x, a, a, a, v)  y11 = DynamicSlice(x, from, to)""",
+        [[floats(2, 2, 3, 4)]],
+        opset=7,
+        a=floats(2, 3, 4),
+        v=floats(2, 3, 4) ** 2,
+        **{"from": ints([0, 1]), "to": ints([1, 2])},
+    ),
+    row(
+        "regions",
+        f"{IMAGE}, float[k, 4] boxes, int64[k] images",
+        """y1 = RoiAlign<output_height = 2, output_width = 3, spatial_scale = 0.5>(x, boxes, images)
+        y2 = RoiAlign<mode = "max", sampling_ratio = 2, coordinate_transformation_mode = "output_half_pixel">
+            (x, boxes, images)
+        f = Cast<to = 1>(images)  u = Unsqueeze(f, one)  rois = Concat<axis = 1>(u, boxes)
+        y3 = MaxRoiPool<pooled_shape = [2, 2], spatial_scale = 0.5>(x, rois)""",
+        [
+            [floats(2, 4, 6, 7), np.float32([[0, 0, 9, 7], [-5, 3, 19, 16], [2, 2, 2, 2.5]]), ints([1, 0, 1])],
+            [floats(1, 4, 5, 4), floats(0, 4), ints([])],
+        ],
+        one=ints([1]),
+    ),
+    row(
+        "deformable convolution",
+        "float[n, 4, 5, 4] x, float[n, 16, 3, 2] offsets, float[n, 8, 3, 2] mask",
+        """y = DeformConv<group = 2, offset_group = 2, strides = [2, 1], dilations = [1, 2], pads = [1, 0, 0, 0]>
+            (x, w, offsets, b, mask)""",
+        [[floats(2, 4, 5, 4), floats(2, 16, 3, 2) * 2, floats(2, 8, 3, 2)]],
+        opset=19,
+        w=floats(6, 2, 2, 2),
+        b=floats(6),
+    ),
+    row("determinant", "float[n, m, m] x", "y = Det(x)", [[floats(3, 4, 4)], [np.ones((1, 2, 2), np.float32)]]),
+    row(
+        "spectrogram",
+        "float[n, t] x",
+        'y1 = STFT(x, hop, "", frame)  y2 = MelWeightMatrix(hop, frame, rate, low, high)',
+        [[floats(2, 40)]],
+        hop=ints(5),
+        frame=ints(16),
+        rate=ints(16000),
+        low=np.float32(50),
+        high=np.float32(7000),
     ),
     recurrent("LSTM", 4, "clip = 2.0", "y1, y2, y3"),
     recurrent("GRU", 3, "linear_before_reset = 1", "y1, y2"),

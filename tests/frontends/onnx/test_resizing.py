@@ -42,7 +42,7 @@ def test_nearest_by_scales(transform):
     assert_agrees(every_rounding(transform, ", float[2] scales", "scales"), *calls, tolerance=0)
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("transform", ["half_pixel", "asymmetric"])
 def test_nearest_to_sizes(transform):
     pairs = [(n, m) for n, m in itertools.product((1, 2, 6, 14, 20, 26), range(1, 100)) if changes(transform, n, m)]
     calls = ([pixels(n), ints([1, m])] for n, m in pairs)

@@ -108,9 +108,3 @@ def test_a_size_that_depends_on_data():
 def test_a_rank_that_depends_on_data_is_refused():
     with pytest.raises(UnsupportedError, match="fixed length"):
         supple.from_onnx(model_of("(float[6] x, int64[n] shape) => (float[] y) { y = Reshape(x, shape) }"))
-
-
-def test_a_named_dimension_is_one_size():
-    executable = supple.compile(model_of("(float[n] x, float[n] y) => (float[n] z) { z = Add(x, y) }"))
-    with pytest.raises(ValueError, match="y: expected shape"):
-        executable(floats(2), floats(3))

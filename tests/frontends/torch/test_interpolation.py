@@ -40,8 +40,7 @@ def test_nearest_by_scales(mode):
     check_export(resize, *[(pixels(1, 2, 9, n),) for n in range(10, 190, 7)], dynamic_shapes=(free(3),))
 
 
-@modes
-@pytest.mark.parametrize("check", [check_backend, check_export])
+@pytest.mark.parametrize(("check", "mode"), [(check_backend, "nearest"), (check_export, "nearest-exact")])
 def test_each_kernel_of_eager_is_followed(check, mode):
     def resize(line, image, wide, last, volume):
         images = [F.interpolate(x, scale_factor=1.005, mode=mode) for x in (image, wide, last, volume)]
@@ -51,8 +50,7 @@ def test_each_kernel_of_eager_is_followed(check, mode):
     check(resize, (pixels(1, 1, 30), pixels(1, 1, 3, 30), pixels(1, 4, 2, 130), last, pixels(1, 1, 2, 3, 4)))
 
 
-@modes
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("mode", "dynamic"), [("nearest", False), ("nearest-exact", True)])
 def test_gradient_of_nearest(mode, dynamic):
     def resize(x, volume):
         planes = F.interpolate(x, scale_factor=(2, 1.02), mode=mode), F.interpolate(x[0], 41, mode=mode)

@@ -11,6 +11,7 @@ import numpy as np
 
 from supple import ops
 from supple.errors import SuppleValueError, UnsupportedError
+from supple.frontends.onnx.branches import branch
 from supple.frontends.onnx.folding import known_integers
 from supple.frontends.onnx.scope import Integers, Scope
 from supple.frontends.onnx.values import reshaped, size_of
@@ -67,8 +68,8 @@ def with_axes(scope: Scope, axes: Integers, rank: int, build: _Build, ordered: b
         if high - low == 1:
             return [build(scope, choices[low])]
         middle = (low + high) // 2
-        return scope.branch(
-            chosen < middle, lambda inner: search(inner, low, middle), lambda inner: search(inner, middle, high)
+        return branch(
+            scope, chosen < middle, lambda inner: search(inner, low, middle), lambda inner: search(inner, middle, high)
         )
 
     return search(scope, 0, len(choices))[0]

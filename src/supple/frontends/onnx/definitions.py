@@ -15,8 +15,9 @@ from onnx import FunctionProto, NodeProto, TypeProto, helper
 from onnx.defs import OpSchema
 
 from supple.errors import SuppleValueError, UnsupportedError
-from supple.frontends.onnx import operators  # noqa: F401 (imported for the converters that it registers)
-from supple.frontends.onnx.convert import CONVERTERS, NEWEST_OPSET, Converter
+from supple.frontends.onnx import microsoft, ml, operators  # noqa: F401 (imported for the converters they register)
+from supple.frontends.onnx.convert import CONVERTERS, EXTENSIONS, NEWEST_OPSET, Converter
+from supple.frontends.onnx.packing import is_sequence
 from supple.frontends.onnx.tensors import CODES
 from supple.ir.expr import Expr
 from supple.ir.types import TensorType
@@ -46,22 +47,29 @@ def schema_of(node: NodeProto, opsets: Opsets) -> OpSchema | None:
         return None
 
 
-def converter_of(schema: OpSchema) -> Converter | None:
-    if schema.domain or schema.name not in CONVERTERS:
-        return None
-    since, converter = CONVERTERS[schema.name]
-    in_force = onnx.defs.get_schema(schema.name, max(schema.since_version, _OLDEST_OPSET)).since_version
-    return converter if since <= in_force == schema.since_version <= NEWEST_OPSET else None
+def name_of(node: NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
 
 
-def has_body(schema: OpSchema) -> bool:
-    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+def converter_of(node: NodeProto, schema: OpSchema | None) -> Converter | None:
+    if schema is None:
+        return EXTENSIONS.get(name_of(node))
+    version, versions = schema.since_version, CONVERTERS.get(name_of(node), {})
+    oldest = version if schema.domain else max(version, _OLDEST_OPSET)
+    is_current = onnx.defs.get_schema(schema.name, oldest, schema.domain).since_version == version <= NEWEST_OPSET
+    return versions.get(max((since for since in versions if since <= version), default=0)) if is_current else None
+
+
+def has_body(schema: OpSchema | None) -> bool:
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))  # type: ignore[attr-defined]
 
 
 def standard_body(schema: OpSchema, node: NodeProto, inputs: Sequence[Expr | None]) -> FunctionProto:
     """The standard's function for a node, whose attributes refer to no others."""
 
     def type_of(x: Expr | None) -> TypeProto:
+        if x is not None and is_sequence(x):  # whose items no function body asks about
+            return helper.make_sequence_type_proto(helper.make_tensor_type_proto(onnx.TensorProto.UNDEFINED, None))
         if x is None or not isinstance(x.type, TensorType) or x.type.dtype is None or x.type.shape is None:
             return TypeProto()
         sizes = [size if isinstance(size, int) else None for size in x.type.shape]
@@ -130,9 +138,9 @@ class Definitions:
         for nodes, opsets in bodies:
             for node in _all_nodes(nodes):
                 schema = schema_of(node, opsets)
-                if self.function_of(node) is None and not (schema and (converter_of(schema) or has_body(schema))):
-                    name = ascii(f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type)[1:-1]
-                    missing[name + f" of opset {opsets.get('')}" * (name in CONVERTERS)] += 1
+                if self.function_of(node) is None and not (converter_of(node, schema) or has_body(schema)):
+                    name = ascii(name_of(node))[1:-1]
+                    missing[name + f" of opset {opsets.get(_domain(node.domain))}" * (name in CONVERTERS)] += 1
         if missing:
             listed = ", ".join(name + f" ({count} nodes)" * (count > 1) for name, count in missing.items())
             raise UnsupportedError(f"Supple does not support the ONNX operator{'s' * (len(missing) > 1)} {listed}")

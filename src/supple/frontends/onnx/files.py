@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from supple.errors import SuppleValueError, UnsupportedError
+from supple.errors import SuppleTypeError, SuppleValueError, UnsupportedError
 
 _LARGEST_MESSAGE = (1 << 31) - 1  # bytes, in protocol buffers
 _OTHER_KINDS = {
@@ -24,7 +24,11 @@ _OTHER_KINDS = {
 _VARINT, _LENGTH_DELIMITED = 0, 2  # the only wire types among the fields of a model
 
 
-class MissingFileError(SuppleValueError, FileNotFoundError):
+class MalformedError(SuppleValueError):
+    """A fault of the model itself, rather than of an operator that does not fit its operands in some case."""
+
+
+class MissingFileError(MalformedError, FileNotFoundError):
     """A model's file, or its external data, that does not exist."""
 
 
@@ -57,7 +61,7 @@ def _size_of(path: Path, subject: str) -> int:
     if not os.path.exists(path):
         raise MissingFileError(f"{subject} is missing: there is no such file")
     if not path.is_file():
-        raise SuppleValueError(f"{subject} is {'a folder, ' * path.is_dir()}not a regular file")
+        raise MalformedError(f"{subject} is {'a folder, ' * path.is_dir()}not a regular file")
     return path.stat().st_size
 
 
@@ -67,23 +71,23 @@ def _read(path: Path, offset: int, length: int, subject: str) -> bytes:
             file.seek(offset)
             return file.read(length)
     except OSError as error:
-        raise SuppleValueError(f"{subject} cannot be read: {error.strerror}") from None
+        raise MalformedError(f"{subject} cannot be read: {error.strerror}") from None
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     subject = repr(str(path))
     size = _size_of(path, subject)
     if size == 0:
-        raise SuppleValueError(f"{subject} is empty")
+        raise MalformedError(f"{subject} is empty")
     if size > _LARGEST_MESSAGE:
-        raise SuppleValueError(f"{subject} is not an ONNX model: those hold at most 2 GB, apart from external data")
+        raise MalformedError(f"{subject} is not an ONNX model: those hold at most 2 GB, apart from external data")
     data, model = _read(path, 0, size, subject), onnx.ModelProto()
     try:
         model.ParseFromString(data)
     except DecodeError:
-        raise SuppleValueError(f"{subject} {_fault(data)}") from None
+        raise MalformedError(f"{subject} {_fault(data)}") from None
     if not model.ir_version:
-        raise SuppleValueError(f"{subject} is not an ONNX model")
+        raise MalformedError(f"{subject} is not an ONNX model")
     check_model(model, subject)
     return model
 
@@ -101,7 +105,11 @@ def check_model(model: onnx.ModelProto, subject: str) -> None:
             )
     for name, is_present in (("graph", model.HasField("graph")), ("opset", len(model.opset_import) > 0)):
         if not is_present:
-            raise SuppleValueError(f"{subject} is cut short or incomplete: it has no {name}")
+            raise MalformedError(f"{subject} is cut short or incomplete: it has no {name}")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (os.path.getsize(path), os.stat(path).st_mtime_ns) if os.path.exists(path) else None
 
 
 @dataclass(frozen=True)
@@ -109,18 +117,28 @@ class ExternalData:
     """The files beside a model. A model that came as a `ModelProto` has no path, and so none."""
 
     model: Path | None
+    _stamps: dict[Path, tuple[int, int] | None] = field(default_factory=dict)
+
+    def note(self, path: Path) -> None:
+        self._stamps.setdefault(path, _stamp(path))
+
+    def require_unchanged(self) -> None:
+        """Refuses to read the model again if one of its files is not as it was."""
+        for path, stamp in self._stamps.items():
+            if _stamp(path) != stamp:
+                raise MalformedError(f"this call needs {str(path)!r} again, which has changed: compile the model anew")
 
     def _locate(self, location: str, subject: str) -> Path:
         if self.model is None:
-            raise SuppleValueError(f"{subject} is not loaded: pass the model's path, or load it with onnx.load")
+            raise MalformedError(f"{subject} is not loaded: pass the model's path, or load it with onnx.load")
         if not isinstance(location, str) or not location or "\0" in location:
-            raise SuppleValueError(f"{subject} is not the name of a file")
+            raise MalformedError(f"{subject} is not the name of a file")
         path = Path(os.path.realpath(self.model.parent / location))
         # A download cache links a model and its data into one store, so the folder behind the model's link counts too.
         is_linked = path.parent == self.model.resolve().parent
         leaves = Path(location).is_absolute() or Path(os.path.normpath(location)).parts[:1] == ("..",)
         if leaves or not (is_linked or path.is_relative_to(self.model.parent.resolve())):
-            raise SuppleValueError(f"{subject} points outside the model's folder")
+            raise MalformedError(f"{subject} points outside the model's folder")
         return path
 
     def read(self, tensor: onnx.TensorProto, nbytes: int) -> bytes:
@@ -132,9 +150,22 @@ class ExternalData:
         try:
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", nbytes))
         except ValueError:
-            raise SuppleValueError(f"{subject} is damaged: its offset or length is not a number") from None
+            raise MalformedError(f"{subject} is damaged: its offset or length is not a number") from None
         if offset < 0 or length != nbytes:
-            raise SuppleValueError(f"{subject} is damaged: {length} bytes at {offset}, for a tensor of {nbytes} bytes")
+            raise MalformedError(f"{subject} is damaged: {length} bytes at {offset}, for a tensor of {nbytes} bytes")
         if (size := _size_of(path, subject)) < offset + length:
-            raise SuppleValueError(f"{subject} is cut short: it has {size:,} bytes of at least {offset + length:,}")
+            raise MalformedError(f"{subject} is cut short: it has {size:,} bytes of at least {offset + length:,}")
+        self.note(path)
         return _read(path, offset, length, subject)
+
+
+def opened(source: object) -> tuple[onnx.ModelProto, ExternalData]:
+    if isinstance(source, onnx.ModelProto):
+        check_model(source, "the model")
+        return source, ExternalData(None)
+    if not isinstance(source, str | os.PathLike):
+        raise SuppleTypeError(f"expected the path of an ONNX file or a ModelProto, got {type(source).__name__}")
+    path = Path(os.fsdecode(source))
+    external = ExternalData(path.absolute())
+    external.note(path.absolute())
+    return read_model(path), external

@@ -7,17 +7,16 @@ in its place. The rounded result stays unbound, and is computed only if an outpu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from supple import ops
+from supple.frontends.onnx.branches import Outcome, Values, and_then
 from supple.frontends.onnx.folding import is_known
 from supple.frontends.onnx.scope import Scope
 from supple.ir.expr import Expr
 from supple.ir.types import TensorType
 from supple.ir.values import cast, dtype_of
-
-Values = Sequence[Expr | None]
 
 # The operators that show what float16 holds, or store it, or give their operand's type to a result of another kind.
 _ROUNDING = frozenset({
@@ -44,7 +43,14 @@ class Halves:
     def _widened(self, scope: Scope, x: Expr) -> Expr:
         return scope.bind(self._wide[x] if x in self._wide else cast(x, "float32"))
 
-    def _cast(self, scope: Scope, x: Expr, dtype: str) -> Expr:
+    def _rounded(self, scope: Scope, x: Expr) -> Expr:
+        if not _has(x, "float32"):
+            return x
+        wide = scope.bind(x)
+        self._wide[rounded := cast(wide, "float16")] = wide
+        return rounded
+
+    def _cast(self, x: Expr, dtype: str) -> Expr:
         if dtype == dtype_of(x):
             return x
         if dtype != "float16" or is_known(x):
@@ -60,20 +66,24 @@ class Halves:
         name: str,
         inputs: Values,
         ties: Callable[[int, int], bool],
-        build: Callable[[Values], Values],
-    ) -> Values:
+        build: Callable[[Values], Outcome],
+    ) -> Outcome:
         """The results of the operator `name`. `ties` says whether an input has to have the type of an output."""
-        if name in ("Cast", "CastLike"):
-            (source, *_), (result,) = inputs, build(inputs)
-            assert source is not None and result is not None
-            return [self._cast(scope, source, dtype_of(result))]
         halves = {at: x for at, x in enumerate(inputs) if x is not None and _has(x, "float16")}
+
+        def recast(inner: Scope, results: Values) -> Values:
+            assert inputs[0] is not None and results[0] is not None
+            return [self._cast(inputs[0], dtype_of(results[0]))]
+
+        def narrowed(inner: Scope, results: Values) -> Values:
+            return [
+                self._rounded(inner, x) if x is not None and any(ties(half, at) for half in halves) else x
+                for at, x in enumerate(results)
+            ]
+
+        if name in ("Cast", "CastLike") and isinstance(getattr(inputs[0], "type", None), TensorType):
+            return and_then(scope, build(inputs), recast)
         if not halves or name in _ROUNDING or name == "Identity":
             return build(inputs)
-        results = list(build([self._widened(scope, halves[at]) if at in halves else x for at, x in enumerate(inputs)]))
-        for at, result in enumerate(results):
-            if result is not None and _has(result, "float32") and any(ties(half, at) for half in halves):
-                wide = scope.bind(result)
-                results[at] = rounded = cast(wide, "float16")
-                self._wide[rounded] = wide
-        return results
+        widened = [self._widened(scope, halves[at]) if at in halves else x for at, x in enumerate(inputs)]
+        return and_then(scope, build(widened), narrowed)

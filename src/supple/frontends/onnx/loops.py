@@ -20,6 +20,7 @@ from dataclasses import dataclass
 
 from supple import ops
 from supple.errors import SuppleTypeError, UnsupportedError
+from supple.frontends.onnx.branches import branch
 from supple.frontends.onnx.scope import Pattern, Scope
 from supple.frontends.onnx.values import scalar
 from supple.ir.expr import Block, Constant, Expr, Function, If, Invoke, Tuple, Var
@@ -29,6 +30,10 @@ from supple.ops.define import fields_of
 
 TRUE = Constant.snapshot(True)
 _COUNTER = TensorType((), "int64")
+
+
+class ChangingRankError(UnsupportedError):
+    """A step gives a state of another rank than it took."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +65,13 @@ def _body(scope: Scope, initial: Sequence[Expr], step: Step) -> _Body:
         shapes = [tuple(closure.symbol() if size is None else size for size in pattern) for pattern in patterns]
         state = [Var("state", TensorType(shape, dtype_of(x))) for shape, x in zip(shapes, initial, strict=True)]
         first, once = Var("first", _COUNTER), closure.nested()
+        once.iterations += (first,)
         result = step(once, first, state)
         for old, new in zip(initial, result.state, strict=True):
             if dtype_of(old) != dtype_of(new):
                 raise SuppleTypeError(f"a loop's state changes from {dtype_of(old)} to {dtype_of(new)}")
             if rank_of(old) != rank_of(new):
-                raise UnsupportedError("a loop's state changes its rank")
+                raise ChangingRankError("a loop's state keeps changing its rank")
         kept = [scope.agreed(pattern, shape_of(x)) for pattern, x in zip(patterns, result.state, strict=True)]
         if kept == list(map(list, patterns)):
             break
@@ -99,7 +105,7 @@ def _define(scope: Scope, body: _Body) -> Callable[..., list[Expr]]:
         after = call(scope, first + half, count - half, *before[1:carried])
         return [*after[:carried], *map(ops.concat, zip(before[carried:], after[carried:], strict=True))]
 
-    split = halves.finish(Tuple(tuple(halves.branch(before[0], rest, lambda _: before))))
+    split = halves.finish(Tuple(tuple(branch(halves, before[0], rest, lambda _: before))))
     whole = body.scope.finish(If(ops.equal(count, 1), body.step, split, result_type))
     scope.bindings.emit(Function(body.params, whole, result_type), run)
     return call
@@ -107,14 +113,13 @@ def _define(scope: Scope, body: _Body) -> Callable[..., list[Expr]]:
 
 def iterate(scope: Scope, count: Expr, going: Expr, initial: Sequence[Expr], step: Step) -> list[Expr]:
     """The state after at most `count` steps, and then each output, stacked along a new first axis."""
-    if not all(isinstance(x.type, TensorType) for x in initial):
-        raise UnsupportedError("a loop that carries a sequence is not supported")
     count, initial = scope.bind(scalar(count)), [scope.bind(x) for x in initial]
     body = _body(scope, initial, step)
     call = _define(scope, body)
     collected = list(zip(fields_of(body.step.result), body.patterns, strict=True))[1 + len(initial) :]
     empty = [ops.zeros([size or 0 for size in pattern], dtype_of(x)) for x, pattern in collected]
-    return scope.branch(
+    return branch(
+        scope,
         ops.logical_and(scalar(going), count > 0),
         lambda inner: call(inner, Constant.snapshot(0, "int64"), count, *initial)[1:],
         lambda _: [*initial, *empty],

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from supple import arith, ops
@@ -17,16 +17,14 @@ from supple.errors import SuppleTypeError, SuppleValueError, UnsupportedError
 from supple.frontends.onnx.folding import folded, is_symbolic, known_integers
 from supple.frontends.onnx.values import reshaped, scalar, size_of
 from supple.ir.builder import Bindings
-from supple.ir.expr import Block, Call, Constant, Expr, GetItem, If, MatchCast, ShapeValue, Tuple
+from supple.ir.expr import Block, Call, Constant, Expr, GetItem, MatchCast, ShapeValue, Tuple, Var
 from supple.ir.limits import RANK
-from supple.ir.relations import if_type
-from supple.ir.types import ShapeType, TensorType, show_shape
+from supple.ir.types import PrimType, ShapeType, TensorType, show_shape
 from supple.ir.values import cast, dtype_of, shape_of, tensor_type
 from supple.ir.walk import operands, with_operands
 from supple.kernel.tensor import Relation, require
 from supple.nodes import Names, post_order
 from supple.ops.calls import call_check
-from supple.ops.define import fields_of
 from supple.ops.validate import INTEGER
 
 Integers = Expr | Sequence[int] | int  # an operand, or the attribute that earlier opsets have in its place
@@ -50,17 +48,30 @@ def _never_stretches(size: Dim, other: Dim) -> bool:
 
 @dataclass
 class Scope:
+    """`entropy` differs from call to call, and `iterations` are the counters of the loops around this block."""
+
     names: Names = field(default_factory=Names)
     bindings: Bindings = field(default_factory=Bindings)
     visible: set[Symbol] = field(default_factory=set)
+    entropy: Var = field(default_factory=lambda: Var("entropy", PrimType("int64")))
+    iterations: tuple[Expr, ...] = ()
     _folded: dict[Expr, Expr] = field(default_factory=dict)
     _read: dict[tuple[Expr, bool], tuple[Dim, ...]] = field(default_factory=dict)
     _broadcasts: dict[frozenset[Dim], Dim] = field(default_factory=dict)
+    _comparisons: dict[Expr, Expr] = field(default_factory=dict)
+    _decisions: dict[Expr | Dim, bool] = field(default_factory=dict)
 
     def nested(self) -> Scope:
         """The scope of a branch or a closure. What it learns stays inside it."""
-        bindings = Bindings(location=self.bindings.location)
-        return Scope(self.names, bindings, set(self.visible), {}, dict(self._read), dict(self._broadcasts))
+        return replace(
+            self,
+            bindings=Bindings(location=self.bindings.location),
+            visible=set(self.visible),
+            _folded={},
+            _read=dict(self._read),
+            _broadcasts=dict(self._broadcasts),
+            _decisions=dict(self._decisions),
+        )
 
     def fold(self, value: Expr) -> Expr:
         """`value`, with each part that can be evaluated now replaced by its result."""
@@ -80,7 +91,10 @@ class Scope:
         value = self.fold(value)
         if isinstance(value, Tuple):
             return Tuple(tuple(map(self.bind, value.fields)))
-        return value if is_symbolic(value) else self.bindings.atom(value)
+        atom = value if is_symbolic(value) else self.bindings.atom(value)
+        if isinstance(value, Call) and value.op is ops.equal:
+            self._comparisons[atom] = value
+        return atom
 
     def finish(self, result: Expr) -> Block:
         atom = self.bindings.atom(self.fold(result))
@@ -172,29 +186,35 @@ class Scope:
         shape = self.broadcast_shape(*map(shape_of, tensors))
         return [stretched(x, shape) for x in tensors]
 
-    def branch(
-        self, condition: Expr, then: Callable[[Scope], Sequence[Expr]], otherwise: Callable[[Scope], Sequence[Expr]]
-    ) -> list[Expr]:
-        """The results of one of two functions, which are given the scope to build in."""
+    def _test(self, condition: Expr) -> Expr | Dim:
+        """What a condition asks. For an equality of sizes, which a graph may spell often, it is their difference."""
+        value = self._comparisons.get(condition, condition)
+        if isinstance(value, Call) and value.op is ops.equal:
+            match [known_integers(x) if isinstance(x.type, TensorType) else None for x in value.args]:
+                case [(left,), (right,)]:
+                    return left - right
+        return condition
+
+    def decided(self, condition: Expr) -> bool | None:
+        """The value of a tensor of one bool, if it is a constant or the way here has settled it."""
         truth = self.fold(scalar(condition))
         if dtype_of(truth) != "bool":
             raise SuppleTypeError(f"a condition must be bool, not {dtype_of(truth)}")
-        if isinstance(truth, Constant):
-            return list((then if truth.data else otherwise)(self))
-        truth = self.bindings.atom(truth)
-        first, second = (
-            inner.finish(Tuple(tuple(build(inner)))) for build in (then, otherwise) for inner in [self.nested()]
-        )
-        pairs = fields_of(first.result), fields_of(second.result)
-        if len(pairs[0]) != len(pairs[1]):
-            raise SuppleValueError(f"the branches give {len(pairs[0])} and {len(pairs[1])} results")
-        if not all(isinstance(x.type, TensorType) for fields in pairs for x in fields):
-            raise UnsupportedError("a sequence that depends on a condition is not supported")
-        results = fields_of(self.bindings.emit(If(truth, first, second, if_type(first, second, self.visible))))
-        return [
-            result if tensor_type(result).ndim is None else self.sized(result, self.agreed(shape_of(a), shape_of(b)))
-            for result, a, b in zip(results, *pairs, strict=True)
-        ]
+        return bool(truth.data) if isinstance(truth, Constant) else self._decisions.get(self._test(condition))
+
+    def given(self, condition: Expr, holds: bool) -> Scope:
+        """The scope of one side of a branch."""
+        inner = self.nested()
+        inner._decisions[self._test(condition)] = holds
+        return inner
+
+    def absorb(self, inner: Scope) -> None:
+        """Takes over a nested scope that turns out to run always."""
+        self.bindings.items += inner.bindings.items
+        self.visible |= inner.visible
+        self._read |= inner._read
+        self._broadcasts |= inner._broadcasts
+        self._decisions |= inner._decisions
 
     def agreed(self, first: Pattern, second: Pattern) -> Pattern:
         """The sizes that two shapes share, and that mean something here."""

@@ -9,6 +9,7 @@ from functools import reduce
 from supple import dtypes, ops
 from supple.arith import Dim
 from supple.errors import SuppleValueError
+from supple.frontends.onnx.branches import Outcome
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.scope import stretched
 from supple.frontends.onnx.tensors import dtype_for
@@ -18,14 +19,19 @@ from supple.ir.values import cast, dtype_of, rank_of, shape_of
 from supple.ops import validate
 
 
-def _by_head(x: Expr, heads: int, name: str) -> Expr:
+def by_head(x: Expr, heads: Dim, name: str) -> Expr:
     if rank_of(x) != 3:
         return x
     batch, length, features = shape_of(x)
     return moved(ops.reshape(x, (batch, length, validate.integer(heads, name, 1), features // heads)), 2, 1)
 
 
-def _visible(queries: Dim, keys: Dim, offset: Expr | Dim, before: int, after: int) -> list[Expr]:
+def heads_joined(x: Expr) -> Expr:
+    batch, heads, length, features = shape_of(x)
+    return ops.reshape(moved(x, 1, 2), (batch, length, heads * features))
+
+
+def visible(queries: Dim, keys: Dim, offset: Expr | Dim, before: int, after: int) -> list[Expr]:
     """The bounds on a key's distance from query `i`, which stands at `offset + i`. A negative bound is none."""
     distance = ops.arange(keys) - ops.add(along(ops.arange(queries), 0, 2), offset)
     return [distance >= -before] * (before >= 0) + [distance <= after] * (after >= 0)
@@ -68,15 +74,15 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 0,
-) -> Sequence[Expr | None]:
+) -> Outcome:
     dtype, is_flat = dtype_of(query), rank_of(query) == 3
     precision = dtype_for(softmax_precision) if softmax_precision else dtype
     if softcap or node.uses(3) or dtype_of(value) != dtype or precision not in (dtype, dtypes.widened(dtype)):
         return node.expand()
     if (past_key is None) != (past_value is None) or (past_key and lengths):
         raise SuppleValueError("Attention takes past keys and values together, and neither with nonpad_kv_seqlen")
-    query = _by_head(query, q_num_heads, "q_num_heads")
-    key, value = (_by_head(x, kv_num_heads, "kv_num_heads") for x in (key, value))
+    query = by_head(query, q_num_heads, "q_num_heads")
+    key, value = (by_head(x, kv_num_heads, "kv_num_heads") for x in (key, value))
     offset: Expr | Dim = 0
     if past_key and past_value:
         key, value, offset = ops.concat([past_key, key], 2), ops.concat([past_value, value], 2), shape_of(past_key)[2]
@@ -86,8 +92,7 @@ def attention(
         conditions, offset = [ops.arange(keys) < along(lengths, 0, 4)], ops.subtract(along(lengths, 0, 4), queries)
     causal = bool(is_causal) and offset == 0
     after = (-1 if causal else 0) if is_causal else right_window_size
-    conditions += _visible(queries, keys, offset, left_window_size, after)
+    conditions += visible(queries, keys, offset, left_window_size, after)
     mask = _mask(node, mask, conditions, (batch, heads, queries, keys), dtype)
     result = ops.nn.scaled_dot_product_attention(query, key, value, mask, scale, causal)
-    flat_shape = (batch, queries, heads * shape_of(value)[-1])
-    return [ops.reshape(moved(result, 1, 2), flat_shape) if is_flat else result, key, value]
+    return [heads_joined(result) if is_flat else result, key, value]

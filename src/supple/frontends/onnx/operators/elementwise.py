@@ -6,7 +6,11 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+from onnx import TensorProto
+
 from supple import dtypes, ops
+from supple.errors import UnsupportedError
+from supple.frontends.onnx.coded import Text
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.folding import known_integers
 from supple.frontends.onnx.scope import stretched
@@ -123,7 +127,11 @@ def clip(node: Node, x: Expr, min: Expr | float | None = None, max: Expr | float
 # `saturate` and `round_mode` are about 8-bit floats only.
 @converts("Cast")
 def cast_to(node: Node, x: Expr, *, to: int, saturate: int = 1, round_mode: str = "up") -> Expr:
-    return cast(x, dtype_for(to))
+    if not isinstance(x, Text):
+        return cast(x, dtype_for(to))
+    if to != TensorProto.STRING:
+        raise UnsupportedError("Supple does not read numbers from strings")
+    return x
 
 
 @converts("CastLike")

@@ -1,12 +1,15 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from supple import dtypes, ops
 from supple.errors import SuppleValueError
 from supple.frontends.onnx.convert import Node, converts
+from supple.frontends.onnx.loops import TRUE, Iteration, iterate
 from supple.frontends.onnx.scope import Scope, stretched
-from supple.frontends.onnx.values import moved
+from supple.frontends.onnx.values import along, moved
 from supple.ir.expr import Expr
 from supple.ir.values import cast, dtype_of, rank_of, shape_of
 
@@ -57,3 +60,25 @@ def gemm(
 @converts("Einsum")
 def einsum(node: Node, *operands: Expr, equation: str) -> Expr:
     return ops.einsum(operands, equation)
+
+
+@converts("Det")
+def determinant(node: Node, x: Expr) -> Expr:
+    """Gaussian elimination, with the largest element of each column as its pivot."""
+    *batch, rows, size = shape_of(x)
+    node.scope.check(rows, "==", size, "Det: the matrices must be square")
+    lines = along(ops.arange(size), 0, 2)
+
+    def step(_: Scope, at: Expr, state: Sequence[Expr]) -> Iteration:
+        matrix, total = state
+        column = ops.expand_dims(ops.take(matrix, at, -1), -1)
+        best = ops.argmax(ops.where(lines >= at, ops.abs(column), -1), -2, True)
+        chosen = ops.gather_elements(matrix, ops.broadcast_to(best, (*batch, 1, size)), -2)
+        # The row at `at` moves to the pivot's place. The pivot's own row is not needed again.
+        swapped = ops.where(ops.equal(lines, best), ops.expand_dims(ops.take(matrix, at, -2), -2), matrix)
+        pivot, below = (ops.expand_dims(ops.take(part, at, -1), -1) for part in (chosen, swapped))
+        rest = swapped - ops.where(ops.equal(pivot, 0), 0, below / pivot) * chosen
+        return Iteration(TRUE, [rest, total * ops.reshape(ops.where(ops.equal(best, at), pivot, -pivot), batch)], [])
+
+    initial = [cast(x, "float64"), ops.ones(batch, "float64")]
+    return cast(iterate(node.scope, ops.full((), size, "int64"), TRUE, initial, step)[1], dtype_of(x))

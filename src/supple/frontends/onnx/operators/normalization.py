@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from supple import dtypes, ops
-from supple.errors import UnsupportedError
-from supple.frontends.onnx.convert import Node, converts
+from supple.frontends.onnx.convert import Node, converts, extends
 from supple.frontends.onnx.operators.pooling import p_norm
 from supple.frontends.onnx.scope import stretched
 from supple.frontends.onnx.tensors import dtype_for
@@ -26,6 +25,7 @@ def _spans(parameter: Expr | None, x: Expr, axes: list[int]) -> bool:
 
 
 @converts("LayerNormalization")
+@extends("LayerNormalization")
 def layer_norm(
     node: Node,
     x: Expr,
@@ -48,6 +48,7 @@ def layer_norm(
 
 
 @converts("RMSNormalization")
+@extends("SimplifiedLayerNormalization")
 def rms_norm(node: Node, x: Expr, scale: Expr, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Expr:
     axes, source = _axes_from(axis, x), _stashed(x, stash_type)
     if _spans(scale, x, axes) and dtype_of(scale) == dtype_of(x):
@@ -70,8 +71,8 @@ def batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> list[Expr]:
-    if not spatial:
-        raise UnsupportedError("Supple does not support BatchNormalization with statistics for each position")
+    if not spatial:  # there are statistics for each position
+        return [(x - mean) * (scale / ops.sqrt(variance + epsilon)) + bias]
     if not training_mode:
         return [ops.nn.normalize_channels(x, scale, bias, mean, variance, min(1, rank_of(x) - 1), epsilon)]
     results = ops.nn.batch_norm(x, scale, bias, mean, variance, 1, epsilon, momentum=1 - momentum)

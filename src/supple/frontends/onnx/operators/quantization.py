@@ -6,7 +6,7 @@ from typing import Any
 
 from supple import dtypes, ops
 from supple.errors import SuppleTypeError
-from supple.frontends.onnx.convert import Node, converts
+from supple.frontends.onnx.convert import Node, converts, extends
 from supple.frontends.onnx.operators.convolution import convolution
 from supple.frontends.onnx.operators.linear_algebra import product
 from supple.frontends.onnx.tensors import dtype_for
@@ -16,7 +16,7 @@ from supple.ir.values import cast, dtype_of, rank_of, shape_of
 from supple.ops import validate
 
 
-def _spread(parameter: Expr, x: Expr, axis: int, block_size: int = 0) -> Expr:
+def spread(parameter: Expr, x: Expr, axis: int, block_size: int = 0) -> Expr:
     """A scale or zero point for the whole tensor, each position on `axis` or each block, shaped to meet `x`."""
     if size_of(parameter) == 1 and not block_size:
         return scalar(parameter)
@@ -26,12 +26,12 @@ def _spread(parameter: Expr, x: Expr, axis: int, block_size: int = 0) -> Expr:
     return along(parameter, at, rank_of(x)) if rank_of(parameter) == 1 else parameter
 
 
-def _centered(x: Expr, zero_point: Expr | None, axis: int, block_size: int = 0) -> Expr:
+def centered(x: Expr, zero_point: Expr | None, axis: int, block_size: int = 0) -> Expr:
     wide = cast(x, "int32")
-    return wide if zero_point is None else wide - _spread(cast(zero_point, "int32"), x, axis, block_size)
+    return wide if zero_point is None else wide - spread(cast(zero_point, "int32"), x, axis, block_size)
 
 
-def _rounded(steps: Expr, zero_point: Expr | None, dtype: str) -> Expr:
+def rounded(steps: Expr, zero_point: Expr | None, dtype: str) -> Expr:
     """The integers of `dtype` nearest to `steps` above the zero point."""
     if not dtypes.is_integer(dtype):
         raise SuppleTypeError(f"quantises to integers, not to {dtype}")
@@ -41,6 +41,7 @@ def _rounded(steps: Expr, zero_point: Expr | None, dtype: str) -> Expr:
 
 
 @converts("QuantizeLinear")
+@extends("com.microsoft.QuantizeLinear")
 def quantize(
     node: Node,
     x: Expr,
@@ -54,13 +55,14 @@ def quantize(
     saturate: int = 1,
 ) -> Expr:
     real = dtype_for(precision) if precision else dtype_of(scale) if dtypes.is_float(dtype_of(scale)) else "float64"
-    steps = cast(x, real) / _spread(cast(scale, real), x, axis, block_size)
+    steps = cast(x, real) / spread(cast(scale, real), x, axis, block_size)
     if zero_point is None:
-        return _rounded(steps, None, dtype_for(output_dtype) if output_dtype else "uint8")
-    return _rounded(steps, _spread(zero_point, x, axis, block_size), dtype_of(zero_point))
+        return rounded(steps, None, dtype_for(output_dtype) if output_dtype else "uint8")
+    return rounded(steps, spread(zero_point, x, axis, block_size), dtype_of(zero_point))
 
 
 @converts("DequantizeLinear")
+@extends("com.microsoft.DequantizeLinear")
 def dequantize(
     node: Node,
     x: Expr,
@@ -71,8 +73,8 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Expr:
-    steps = cast(_centered(x, zero_point, axis, block_size), "float32")
-    values = steps * _spread(cast(scale, "float32"), x, axis, block_size)
+    steps = cast(centered(x, zero_point, axis, block_size), "float32")
+    values = steps * spread(cast(scale, "float32"), x, axis, block_size)
     return cast(values, dtype_for(output_dtype) if output_dtype else dtype_of(scale))
 
 
@@ -80,13 +82,13 @@ def dequantize(
 def quantize_dynamically(node: Node, x: Expr) -> list[Expr]:
     low, high = ops.minimum(ops.extreme(x, largest=False), 0), ops.maximum(ops.extreme(x), 0)
     scale = ops.where(ops.equal(high, low), 1, (high - low) / 255)
-    zero_point = _rounded(-low / scale, None, "uint8")
-    return [_rounded(x / scale, zero_point, "uint8"), scale, zero_point]
+    zero_point = rounded(-low / scale, None, "uint8")
+    return [rounded(x / scale, zero_point, "uint8"), scale, zero_point]
 
 
 @converts("MatMulInteger")
 def integer_matmul(node: Node, a: Expr, b: Expr, a_zero: Expr | None = None, b_zero: Expr | None = None) -> Expr:
-    return product(node.scope, _centered(a, a_zero, -2), _centered(b, b_zero, -1))
+    return product(node.scope, centered(a, a_zero, -2), centered(b, b_zero, -1))
 
 
 @converts("QLinearMatMul")
@@ -94,15 +96,15 @@ def quantized_matmul(
     node: Node, a: Expr, a_scale: Expr, a_zero: Expr, b: Expr, b_scale: Expr, b_zero: Expr, scale: Expr, zero: Expr
 ) -> Expr:
     total = integer_matmul(node, a, b, a_zero, b_zero)
-    factor = _spread(a_scale, a, -2) * _spread(b_scale, b, -1) / _spread(scale, total, -2)
-    return _rounded(cast(total, "float64") * cast(factor, "float64"), _spread(zero, total, -2), dtype_of(zero))
+    factor = spread(a_scale, a, -2) * spread(b_scale, b, -1) / spread(scale, total, -2)
+    return rounded(cast(total, "float64") * cast(factor, "float64"), spread(zero, total, -2), dtype_of(zero))
 
 
 @converts("ConvInteger")
 def integer_convolution(
     node: Node, x: Expr, weight: Expr, x_zero: Expr | None = None, weight_zero: Expr | None = None, **geometry: Any
 ) -> Expr:
-    return convolution(node, _centered(x, x_zero, 1), _centered(weight, weight_zero, 0), **geometry)
+    return convolution(node, centered(x, x_zero, 1), centered(weight, weight_zero, 0), **geometry)
 
 
 @converts("QLinearConv")
@@ -119,6 +121,6 @@ def quantized_convolution(
     bias: Expr | None = None,
     **geometry: Any,
 ) -> Expr:
-    total = convolution(node, _centered(x, x_zero, 1), _centered(weight, weight_zero, 0), bias, **geometry)
-    factor = scalar(x_scale) * _spread(weight_scale, total, 1) / scalar(scale)
-    return _rounded(cast(total, "float64") * cast(factor, "float64"), scalar(zero), dtype_of(zero))
+    total = convolution(node, centered(x, x_zero, 1), centered(weight, weight_zero, 0), bias, **geometry)
+    factor = scalar(x_scale) * spread(weight_scale, total, 1) / scalar(scale)
+    return rounded(cast(total, "float64") * cast(factor, "float64"), scalar(zero), dtype_of(zero))

@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from supple import ops
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.loops import TRUE, Iteration, iterate
+from supple.frontends.onnx.operators.activations import activation
 from supple.frontends.onnx.scope import Scope
 from supple.frontends.onnx.values import along, moved, require_count
 from supple.ir.expr import Expr
 from supple.ir.values import cast, dtype_of, shape_of
 from supple.ops import validate
 
-# Each activation, with the defaults of the `alpha` and `beta` that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
-    "relu": (ops.nn.relu, ()),
-    "tanh": (ops.tanh, ()),
-    "sigmoid": (ops.sigmoid, ()),
-    "softplus": (ops.nn.softplus, ()),
-    "softsign": (lambda x: x / (ops.abs(x) + 1), ()),
-    "elu": (ops.nn.elu, (1.0,)),
-    "leakyrelu": (ops.nn.leakyrelu, (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: ops.where(x > alpha, x, 0), (1.0,)),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
-    "hardsigmoid": (lambda x, alpha, beta: ops.clip(x * alpha + beta, 0, 1), (0.2, 0.5)),
-}
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
@@ -54,13 +41,6 @@ class _Direction:
 
 
 _Cell = Callable[[_Direction, Expr, Sequence[Expr]], Sequence[Expr]]  # from projected inputs and state, to state
-
-
-def _activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Callable[[Expr], Expr]:
-    validate.choice(name.lower(), _ACTIVATIONS, "an activation")
-    function, defaults = _ACTIVATIONS[name.lower()]
-    parameters = [next(given, default) for given, default in zip((alphas, betas), defaults, strict=False)]
-    return lambda x: function(x, *parameters)
 
 
 def _through_time(
@@ -109,7 +89,7 @@ def _layer(
     validate.choice(direction, _BACKWARDS, "direction")
     x, (input_weights, state_weights, biases) = moved(x, 1 if layout else 0, 0), weights
     names, alphas, betas = activations or [*defaults] * 2, iter(activation_alpha), iter(activation_beta)
-    functions = [_activation(name, alphas, betas) for name in names]
+    functions = [activation(name, alphas, betas) for name in names]
     (_, rows, hidden), by_direction = shape_of(state_weights), []
     for at, backwards in enumerate(_BACKWARDS[direction]):
         bias = [biases and ops.narrow(ops.take(biases, at, 0), 0, half * rows, rows) for half in (0, 1)]

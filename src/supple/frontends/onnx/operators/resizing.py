@@ -18,7 +18,7 @@ from supple.errors import SuppleValueError
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.scope import Scope
 from supple.frontends.onnx.values import along, require_count, reshaped, size_of
-from supple.ir.expr import Expr
+from supple.ir.expr import Constant, Expr
 from supple.ir.values import cast, dtype_of, rank_of, shape_of
 from supple.ops import validate
 
@@ -199,7 +199,10 @@ def resize(
         if not crops:
             coordinates = ops.where(_is_copied(axis, plan), axis.positions, coordinates)
         if mode == "nearest":
-            x = ops.take(x, cast(_ROUNDINGS[nearest_mode](coordinates), "int64"), axis.axis, "clip")
+            nearest = _ROUNDINGS[nearest_mode](coordinates)
+            if node.version < 11:  # there was no choice of rounding, and ONNX Runtime rounds up when it shrinks
+                nearest = ops.where(axis.scale < 1, ops.ceil(coordinates), nearest)
+            x = ops.take(x, cast(nearest, "int64"), axis.axis, "clip")
         else:
             x = _Filter(mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)).applied(
                 scope, x, axis, coordinates
@@ -214,6 +217,8 @@ def resize(
     return cast(x, dtype)
 
 
-@converts("Upsample", since=9)
-def upsample(node: Node, x: Expr, scales: Expr, *, mode: str = "nearest") -> Expr:
+@converts("Upsample", since=7)
+@converts("Resize", since=10)
+def upsample(node: Node, x: Expr, scales: Expr | Sequence[float], *, mode: str = "nearest") -> Expr:
+    scales = scales if isinstance(scales, Expr) else Constant.snapshot(scales, "float32")
     return resize(node, x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from supple import arith, dtypes, ops
 from supple.arith import Dim
 from supple.errors import SuppleValueError, UnsupportedError
 from supple.frontends.onnx.axes import axis_count, with_axes
+from supple.frontends.onnx.branches import Fork, Outcome
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.folding import holding
 from supple.frontends.onnx.scope import Integers, Scope, stretched
@@ -23,14 +25,16 @@ from supple.ops import validate
 def constant(
     node: Node,
     *,
-    value: Constant | None = None,
+    value: Expr | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
 ) -> Expr:
     literals = (value_float, "float32"), (value_floats, "float32"), (value_int, "int64"), (value_ints, "int64")
-    given = [Constant.snapshot(x, dtype) for x, dtype in literals if x is not None] + ([value] if value else [])
+    given = [
+        x for x in (value, *(x if x is None else Constant.snapshot(x, dtype) for x, dtype in literals)) if x is not None
+    ]
     if len(given) != 1:
         raise SuppleValueError(f"Constant needs one value, got {len(given)}")
     return given[0]
@@ -115,16 +119,24 @@ def flatten(node: Node, x: Expr, *, axis: int = 1) -> Expr:
     return reshaped(x, (arith.product(sizes[:at]), arith.product(sizes[at:])))
 
 
+def _squeezed(x: Expr, count: int, scope: Scope) -> Outcome:
+    """`x` without the axes of size 1 among its first `count`. Each symbolic size may or may not be 1."""
+    if count == 0:
+        return [x]
+    is_one = scope.bind(ops.equal(holding([shape_of(x)[count - 1]], []), Constant.snapshot(1, "int64")))
+
+    def without(inner: Scope) -> Outcome:
+        return _squeezed(ops.reshape(x, shape_of(x)[: count - 1] + shape_of(x)[count:]), count - 1, inner)
+
+    if (known := scope.decided(is_one)) is not None:
+        return without(scope) if known else _squeezed(x, count - 1, scope)
+    return Fork(is_one, partial(_squeezed, x, count - 1), without, holds=False)
+
+
 @converts("Squeeze")
-def squeeze(node: Node, x: Expr, axes: Integers | None = None) -> Expr:
+def squeeze(node: Node, x: Expr, axes: Integers | None = None) -> Expr | Outcome:
     if axes is None:
-        for size in shape_of(x):
-            if not isinstance(size, int):
-                message = (
-                    f"Squeeze: without axes, the rank depends on whether {size} is 1, and Supple takes it not to be"
-                )
-                node.scope.check(1, "<=", arith.maximum(size - 1, 1 - size), message)
-        return ops.squeeze(x)
+        return _squeezed(x, rank_of(x), node.scope)
     return with_axes(node.scope, axes, rank_of(x), lambda _, chosen: ops.squeeze(x, chosen))
 
 

@@ -10,7 +10,8 @@ from supple.errors import SuppleValueError, UnsupportedError
 from supple.frontends.onnx.axes import with_axes
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import moved, size_of
+from supple.frontends.onnx.tensors import dtype_for
+from supple.frontends.onnx.values import along, moved, scalar, size_of
 from supple.ir.expr import Expr
 from supple.ir.values import cast, dtype_of, rank_of, shape_of
 
@@ -68,9 +69,25 @@ def short_time_transform(
     node: Node, x: Expr, step: Expr, window: Expr | None = None, length: Expr | None = None, *, onesided: int = 1
 ) -> Expr:
     scope, total = node.scope, shape_of(x)[1]
+    x = ops.expand_dims(x, -1) if rank_of(x) == 2 else x  # as `torch.onnx` writes a real signal
     hop, points = scope.size(step), scope.size(length) if length else size_of(window) if window else total
     scope.check(1, "<=", hop, "STFT: the step must be positive")
     scope.check(points, "<=", total, "STFT: a frame is longer than the signal")
     starts = ops.multiply(ops.arange(scope.named((total - points) // hop + 1)), hop)
     frames = ops.take(x, ops.expand_dims(starts, 1) + ops.arange(points), 1)
     return _transformed(frames * ops.expand_dims(window, 1) if window else frames, points, False, bool(onesided))
+
+
+@converts("MelWeightMatrix")
+def mel_weights(
+    node: Node, bands: Expr, length: Expr, rate: Expr, low: Expr, high: Expr, *, output_datatype: int = 1
+) -> Expr:
+    """Triangles whose corners are evenly spaced in `log(1 + hertz / 700)`, and rounded down to bins."""
+    count, points = node.scope.size(bands), node.scope.size(length)
+    first, last = (ops.log1p(cast(scalar(x), "float64") / 700) for x in (low, high))
+    hertz = ops.expm1(ops.arange(count + 2, dtype="float64") * ops.divide(last - first, count + 2) + first) * 700
+    corners = ops.floor(ops.multiply(hertz, points + 1) / cast(scalar(rate), "float64"))
+    left, peak, right = (ops.narrow(corners, 0, start, count) for start in range(3))
+    bins = along(ops.arange(points // 2 + 1, dtype="float64"), 0, 2)
+    slopes = ops.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
+    return cast(ops.where(ops.equal(bins, peak), 1, ops.maximum(slopes, 0)), dtype_for(output_datatype))

@@ -64,8 +64,7 @@ _RECORDED_AS = {
     "alias": (aten.clone.default, lambda x, **options: (x,)),
     "copy": (aten._to_copy.default, lambda x, dtype=None, **options: (torch.zeros_like(x, dtype=dtype), x)),
     "fill": (aten.fill_.Scalar, lambda x, value: (x, value)),
-    # At p = 1 `native_dropout` draws numbers and `dropout` does not. Supple follows `dropout`, which models call.
-    "native_dropout": (aten.dropout.default, lambda x, p, train: None if p == 1 else (x.contiguous(), p, train)),
+    "native_dropout": (aten.dropout.default, lambda x, p, train: (x.contiguous(), p, train)),
     "rand": (aten.randn.default, lambda size, **options: (size,)),
 }
 

@@ -40,12 +40,6 @@ FORWARD = [
         SCALAR,
     ),
     row("a-0-d-factor-is-not-rounded", torch.mul, given([1e-3, 0.25], "float16"), given(1e5)),
-    row(
-        "multilabel-margins",
-        lambda x, t: (F.multilabel_margin_loss(x, t, reduction="none"), F.multilabel_margin_loss(x[0], t[0])),
-        X,
-        given([[3, 0, -1, 1, 2], [-1, 0, 0, 0, 0], [4, 3, 3, 1, 0]], "int64"),
-    ),
     row("alpha", lambda x, i: (x.add(i, alpha=2), i.sub(3, alpha=4), torch.rsub(x, i, alpha=0.5)), X, INTEGERS),
     row(
         "bools",

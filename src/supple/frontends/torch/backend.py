@@ -24,6 +24,7 @@ from torch.utils.dlpack import from_dlpack
 from supple.build import compile_for_calls
 from supple.errors import FallbackWarning, SuppleError, SuppleTypeError, SuppleValueError, UnsupportedError
 from supple.frontends.torch.aliasing import remove_idle_dropout
+from supple.frontends.torch.corrections import eager_formulas
 from supple.frontends.torch.devices import choose_target, with_copies
 from supple.frontends.torch.dynamo import input_names, weights_of
 from supple.frontends.torch.exclusive import tracing_alone
@@ -87,7 +88,7 @@ def backend(
         return make_boxed_func(_keeping_tangents(compile_graph(graph), graph, parsed))
 
     remove_idle_dropout(module)
-    with tracing_alone(), eager_interpolation():
+    with tracing_alone(), eager_interpolation(), eager_formulas():
         compiled = aot_autograd(
             fw_compiler=compile_forward,
             bw_compiler=compile_backward,

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from supple.errors import SuppleTypeError, UnsupportedError
 from supple.frontends.torch.aliasing import remove_idle_dropout
+from supple.frontends.torch.corrections import eager_formulas
 from supple.frontends.torch.decompose import Tracer
 from supple.frontends.torch.dynamo import input_names, weights_of
 from supple.frontends.torch.exclusive import tracing_alone
@@ -49,7 +50,7 @@ def capture_subgraphs(model: Callable[..., Any], *args: Any, **kwargs: Any) -> M
             return make_boxed_func(run)
 
         remove_idle_dropout(module)
-        with tracing_alone(), eager_interpolation():
+        with tracing_alone(), eager_interpolation(), eager_formulas():
             return aot_autograd(fw_compiler=record)(module, example_inputs)
 
     # Each capture has a back end of its own, and so counts as one more recompilation of the same code.

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from supple.errors import UnsupportedError
 from supple.frontends.torch import aliasing
 from supple.frontends.torch.assumptions import Assumption, assumed_by_calls
+from supple.frontends.torch.corrections import eager_formulas
 from supple.frontends.torch.decompose import Tracer, is_traced
 from supple.frontends.torch.graphs import example_of
 from supple.frontends.torch.mutation import needs_functionalising
@@ -84,7 +85,7 @@ def _without_writes(program: ExportedProgram) -> ExportedProgram:
     if not (casts or torch.is_autocast_enabled("cpu") or needs_functionalising(program.graph_module)):
         return program
     try:
-        with aliasing.idle_dropout_as_alias(program.graph_module), eager_state_shapes():
+        with aliasing.idle_dropout_as_alias(program.graph_module), eager_state_shapes(), eager_formulas():
             functional: ExportedProgram = program.run_decompositions({})
     except RuntimeError as error:
         raise UnsupportedError(f"PyTorch cannot remove the model's in-place operations: {error}") from error

@@ -2,7 +2,7 @@
 
 While it traces, PyTorch replaces the resizing kernels by Python formulas, before any back end sees the graph. Those
 lack the kernels' special cases. So nearest resizing is kept whole, for its converter, and linear resizing is told of
-an axis that keeps its size. There is no public way to do so; `torch.export` swaps the same tables.
+an axis that keeps its size.
 """
 
 from __future__ import annotations
@@ -10,17 +10,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
-from torch._ops import OpOverload
+
+from supple.frontends.torch.corrections import traced_as
 
 aten = torch.ops.aten
 
-_TRACING_KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 _NEAREST = [f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 _LINEAR = [aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d]
 
@@ -47,34 +46,15 @@ def _linear(
 
 
 @contextmanager
-def _traced_as(
-    op: OpOverload[..., Any], kernel: _Kernel | None, keys: Sequence[DispatchKey] = _TRACING_KEYS
-) -> Iterator[None]:
-    """Gives `op` another Python kernel for a while, or none."""
-
-    def install(kernels: dict[DispatchKey, Callable[..., Any]]) -> None:
-        op.py_kernels = kernels
-        op._dispatch_cache.clear()
-
-    saved = op.py_kernels
-    others = {key: value for key, value in saved.items() if key not in keys}
-    install(others if kernel is None else others | dict.fromkeys(keys, kernel))
-    try:
-        yield
-    finally:
-        install(saved)
-
-
-@contextmanager
 def eager_interpolation() -> Iterator[None]:
     """For use inside a back end, where Dynamo's lock keeps other threads from tracing."""
     with ExitStack() as stack:
         for name in _NEAREST:
             op, backward = getattr(aten, name), getattr(aten, f"{name}_backward")
-            stack.enter_context(_traced_as(op.default, None))
-            stack.enter_context(_traced_as(op.vec, partial(_nearest, op.default)))
+            stack.enter_context(traced_as(op.default, None))
+            stack.enter_context(traced_as(op.vec, partial(_nearest, op.default)))
             if not name.endswith("2d"):
-                stack.enter_context(_traced_as(backward.default, _blank_gradient, [DispatchKey.Meta]))
+                stack.enter_context(traced_as(backward.default, _blank_gradient, [DispatchKey.Meta]))
         for op in _LINEAR:
-            stack.enter_context(_traced_as(op.vec, partial(_linear, op.vec.py_kernels[DispatchKey.Autograd])))
+            stack.enter_context(traced_as(op.vec, partial(_linear, op.vec.py_kernels[DispatchKey.Autograd])))
         yield

@@ -24,13 +24,12 @@ _LARGEST_INVERTED = 128  # beyond this, PyTorch's substitution is far cheaper th
 @decomposes(aten.native_dropout.default)
 def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     """Draws its mask as eager does, so that a seed gives the same one."""
-    if train is False or p == 1:
-        mask = torch.full_like(x, train is False, dtype=torch.bool)
-        return x * mask, mask
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
     blank = torch.empty_like(x, dtype=torch.bool)
     order = _storage_order(blank)
     mask = aten.bernoulli.p(blank.permute(order), 1 - p).permute(inverse(order))
-    return x * mask * (1 / (1 - p)), mask
+    return x * mask * (0 if p == 1 else 1 / (1 - p)), mask
 
 
 def _storage_order(x: Tensor) -> tuple[int, ...]:
@@ -122,24 +121,6 @@ def trilinear(
         return "".join(ascii_lowercase[axis] for axis in range(rank) if not {axis, axis - rank} & set(without))
 
     return torch.einsum(f"{letters(a_lacks)},{letters(b_lacks)},{letters(c_lacks)}->{letters(summed)}", a, b, c)
-
-
-@decomposes(aten.multilabel_margin_loss_forward.default)
-def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    """PyTorch's decomposition also counts the places after the -1 that ends a list of labels."""
-    scores, labels = widened(torch.atleast_1d(x)), torch.atleast_1d(target)
-    listed, classes = (labels == -1).cumsum(-1) == 0, scores.shape[-1]
-    is_label = ((labels[..., None] == torch.arange(classes)) & listed[..., None]).any(-2)
-    margins = 1 - scores.gather(-1, labels.masked_fill(labels == -1, 0))[..., None] + scores[..., None, :]
-    counts = listed[..., None] & ~is_label[..., None, :] & (margins > 0)
-    losses = torch.where(counts, margins, 0).sum((-2, -1)) / classes
-    loss = (losses, losses.mean(), losses.sum())[reduction]
-    return loss.to(x.dtype), is_label.to(x.dtype).reshape(target.shape)
-
-
-decomposes(aten.multilabel_margin_loss.default)(
-    lambda x, target, reduction=1: multilabel_margin_loss(x, target, reduction)[0]
-)
 
 
 @decomposes(aten.rrelu_with_noise_functional.default)

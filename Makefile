@@ -12,7 +12,7 @@ LOWEST_TESTS ?= tests/cli tests/frontends/onnx tests/llm/test_generator.py tests
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz check-aarch64 check-install
+.PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz fuzz-programs check-aarch64 check-install
 .PHONY: bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest emulators
 
 demo: $(VENV)/.llm
@@ -58,6 +58,9 @@ conformance: $(VENV)/.dev
 fuzz: $(VENV)/.dev
 	$(BIN)/python fuzz/run.py $(ARGS)
 	$(BIN)/python fuzz/saved.py $(ARGS)
+
+fuzz-programs: $(VENV)/.dev
+	$(BIN)/python fuzz/programs.py $(ARGS)
 
 check-aarch64: $(VENV)/.dev emulators
 	$(BIN)/python tools/check_aarch64.py

@@ -1,6 +1,7 @@
 """Operators on symbolic sizes and constant parameters, neither of which ONNX's node tests have."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.frontends.onnx.harness import assert_agrees, floats, ints, row

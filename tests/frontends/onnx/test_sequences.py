@@ -56,3 +56,15 @@ def test_a_sequence_through_a_branch_and_a_map():
         y = ConcatFromSequence<axis = 0>(mapped)
     }""")
     assert_agrees(model, *([np.array(c), floats(3), floats(2)] for c in (True, False)))
+
+
+def test_parts_of_one_known_size_can_make_a_shape():
+    """The form in which `torch.onnx` writes `repeat_interleave`."""
+    model = model_of("""(int64[n] counts, int64 at) => (float[] y) {
+        size = Shape(counts)
+        ones = ConstantOfShape<value = int64[1] {1}>(size)
+        parts = SplitToSequence(counts, ones)
+        count = SequenceAt(parts, at)
+        y = ConstantOfShape(count)
+    }""")
+    assert_agrees(model, [ints([2, 5, 1]), ints(1)])

@@ -20,7 +20,7 @@ from supple.ir.builder import Bindings
 from supple.ir.expr import Block, Call, Constant, Expr, GetItem, MatchCast, ShapeValue, Tuple, Var
 from supple.ir.limits import RANK
 from supple.ir.types import PrimType, ShapeType, TensorType, show_shape
-from supple.ir.values import cast, dtype_of, shape_of, tensor_type
+from supple.ir.values import cast, dtype_of, number, shape_of, tensor_type
 from supple.ir.walk import operands, with_operands
 from supple.kernel.tensor import Relation, require
 from supple.nodes import Names, post_order
@@ -58,7 +58,7 @@ class Scope:
     _folded: dict[Expr, Expr] = field(default_factory=dict)
     _read: dict[tuple[Expr, bool], tuple[Dim, ...]] = field(default_factory=dict)
     _broadcasts: dict[frozenset[Dim], Dim] = field(default_factory=dict)
-    _comparisons: dict[Expr, Expr] = field(default_factory=dict)
+    _definitions: dict[Expr, Expr] = field(default_factory=dict)
     _decisions: dict[Expr | Dim, bool] = field(default_factory=dict)
 
     def nested(self) -> Scope:
@@ -92,8 +92,8 @@ class Scope:
         if isinstance(value, Tuple):
             return Tuple(tuple(map(self.bind, value.fields)))
         atom = value if is_symbolic(value) else self.bindings.atom(value)
-        if isinstance(value, Call) and value.op is ops.equal:
-            self._comparisons[atom] = value
+        if isinstance(value, Call) and value.op in (ops.equal, ops.full):
+            self._definitions[atom] = value
         return atom
 
     def finish(self, result: Expr) -> Block:
@@ -160,6 +160,11 @@ class Scope:
         x = self.fold(scalar(x))
         return x.data.item() if isinstance(x, Constant) else x
 
+    def filling(self, x: Expr) -> float | None:
+        """The number that is all of a tensor's elements, if it was made so."""
+        value = self._definitions.get(x, x)
+        return number(value.args[0]) if isinstance(value, Call) and value.op is ops.full else None
+
     def _broadcast_size(self, sizes: Sequence[Dim]) -> Dim:
         """What sizes broadcast to. Each different symbolic one may turn out to be 1."""
         parts = {size: parts for parts, size in self._broadcasts.items()}
@@ -188,7 +193,7 @@ class Scope:
 
     def _test(self, condition: Expr) -> Expr | Dim:
         """What a condition asks. For an equality of sizes, which a graph may spell often, it is their difference."""
-        value = self._comparisons.get(condition, condition)
+        value = self._definitions.get(condition, condition)
         if isinstance(value, Call) and value.op is ops.equal:
             match [known_integers(x) if isinstance(x.type, TensorType) else None for x in value.args]:
                 case [(left,), (right,)]:

@@ -91,7 +91,8 @@ def split(node: Node, x: Expr, split: Expr | None = None, *, axis: int = 0, keep
     if split is not None and rank_of(split) > 0:
         if known_integers(split) is not None or size_of(split) in range(2 * RANK + 1):
             return Tuple(tuple(pieces(scope, x, scope.sizes(split), at)))
-        return packed_parts(scope, x, cast(split, "int64"), at, None)
+        width = scope.filling(split)
+        return packed_parts(scope, x, cast(split, "int64"), at, None if width is None else int(width))
     step = 1 if split is None else scope.size(split)
     scope.check(1, "<=", step, "SplitToSequence: the parts cannot be empty")
     if isinstance(size, int) and isinstance(step, int) and size <= ITEMS * step:

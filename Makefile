@@ -13,7 +13,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz fuzz-programs check-aarch64 check-install
-.PHONY: bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest emulators
+.PHONY: bench-quantized bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest emulators
 
 demo: $(VENV)/.llm
 	$(BIN)/python examples/embed_sentences.py
@@ -29,6 +29,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.openvino
 	$(BIN)/python benchmarks/models.py $(ARGS)
+
+bench-quantized: $(VENV)/.openvino
+	$(BIN)/python benchmarks/quantized.py $(ARGS)
 
 bench-llm: $(VENV)/.bench
 	$(BIN)/python benchmarks/llm.py $(ARGS)
@@ -111,7 +114,7 @@ $(LOWEST_VENV)/.lowest: pyproject.toml tools/install_pocl.py
 	$(@D)/bin/python tools/install_pocl.py
 	touch $@
 
-# Without its dependencies, which leaves out its telemetry package.
+# Without their dependencies, which leaves out their telemetry package. The extra has the others.
 $(VENV)/.openvino: $(VENV)/.bench
-	$(PIP) --no-deps openvino
+	$(PIP) --no-deps openvino nncf
 	touch $@

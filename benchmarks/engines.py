@@ -51,36 +51,43 @@ def inductor_live(model: torch.nn.Module, example: Inputs) -> Runner:
     return torch.compile(model, dynamic=False, options={"freezing": False})
 
 
-def _to_onnx(model: torch.nn.Module, example: Inputs, folder: str) -> str:
+def to_onnx(model: torch.nn.Module, example: Inputs, folder: str) -> str:
     path = str(Path(folder, "model.onnx"))
     torch.onnx.export(model, example, path, dynamo=True, verbose=False)
     return path
 
 
 def onnx_runtime(model: torch.nn.Module, example: Inputs) -> Runner:
+    with tempfile.TemporaryDirectory() as folder:
+        return onnx_runtime_of(to_onnx(model, example, folder))
+
+
+def onnx_runtime_of(path: str) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    with tempfile.TemporaryDirectory() as folder:
-        session = onnxruntime.InferenceSession(_to_onnx(model, example, folder), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [argument.name for argument in session.get_inputs()]
     return lambda *inputs: session.run(None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})[0]
 
 
 def openvino(model: torch.nn.Module, example: Inputs) -> Runner:
+    with tempfile.TemporaryDirectory() as folder:
+        return openvino_of(to_onnx(model, example, folder), "f32")
+
+
+def openvino_of(path: str, precision: str | None = None) -> Runner:
+    """Without a `precision`, what is not quantised runs in the type that OpenVINO finds fastest here."""
     import openvino
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        **({"INFERENCE_PRECISION_HINT": precision} if precision else {}),
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
     }
     affinity = os.sched_getaffinity(0)
-    with tempfile.TemporaryDirectory() as folder:
-        request = (
-            openvino.Core().compile_model(_to_onnx(model, example, folder), "CPU", settings).create_infer_request()
-        )
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     os.sched_setaffinity(0, affinity)
     return lambda *inputs: np.asarray(request.infer([x.numpy() for x in inputs], share_outputs=True)[0])
 

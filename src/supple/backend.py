@@ -6,7 +6,7 @@ Each lives in one folder of `targets/`, and nothing outside that folder knows wh
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -101,6 +101,10 @@ class Backend(ABC, Generic[M]):
     def localize(self, target: Target) -> Target:
         """A target from another machine, less whatever of it names a processor that this one does not have."""
         return target
+
+    def dots(self, target: Target) -> Collection[tuple[str, str]]:
+        """The pairs of narrow dtypes that it has a dot instruction for."""
+        return ()
 
     def library_passes(self, target: Target) -> list[Pass]:
         """The passes that hand operators to a vendor's library."""

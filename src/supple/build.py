@@ -12,6 +12,8 @@ from typing import Any, get_args
 from supple.cache import Artifact, Entry
 from supple.collector import collecting_once
 from supple.errors import SuppleError, SuppleValueError
+from supple.formats import format_named
+from supple.formats.base import Format
 from supple.ir.json import save_detached
 from supple.ir.module import Module
 from supple.ir.verify import verify
@@ -24,6 +26,7 @@ from supple.lowering.functions import lower_module
 from supple.native.abi import StorageKind
 from supple.native.workers import Workers
 from supple.passes.base import Pass, Sequential, pass_name
+from supple.passes.quantize import quantize_weights
 from supple.pipeline import get_default_pipeline
 from supple.runtime.executable import Executable, Mode, Stats
 from supple.runtime.origin import Origin, settle
@@ -40,16 +43,22 @@ class Build:
     target: Target
     pipeline: Sequential | None = None  # a user's, in place of the default
     mode: Mode = "compiled"
+    format: Format | None = None  # of the weights
     rebuilders: Rebuilders = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
 
     @staticmethod
-    def of(target: TargetLike, pipeline: Pass | Iterable[Pass] | None = None, mode: Mode = "compiled") -> Build:
+    def of(
+        target: TargetLike,
+        pipeline: Pass | Iterable[Pass] | None = None,
+        mode: Mode = "compiled",
+        quantize: str | None = None,
+    ) -> Build:
         if mode not in get_args(Mode):
             raise SuppleValueError(f"unknown exec_mode {mode!r}; the modes are {', '.join(get_args(Mode))}")
         target = Target(target)
         target = backend_for(target).complete(target)
-        return Build(target, None if pipeline is None else Sequential([pipeline]), mode)
+        return Build(target, None if pipeline is None else Sequential([pipeline]), mode, format_named(quantize))
 
     @property
     def host(self) -> Target:
@@ -61,8 +70,15 @@ class Build:
         yield
         self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
 
+    def quantized(self, module: Module) -> Module:
+        if self.format is None:
+            return module
+        with self.stage("quantize"):
+            return quantize_weights(module, self.format, backend_for(self.target).dots(self.target))
+
     def run(self, module: Module, can_be_saved: bool = True) -> Executable:
         """Hand over the only reference to `module`, and each constant is freed as soon as it has its final place."""
+        module = self.quantized(module)
         if self.pipeline is not None:  # a user's passes always run, so the cache knows only what they give
             with self.stage("pipeline"):
                 module = self.pipeline(module)
@@ -130,10 +146,12 @@ class Build:
         return Origin(text.encode(), weights, str(self.target), self.pipeline is not None)
 
 
-def compile_for_calls(module: Module, target: TargetLike, pipeline: Pass | Iterable[Pass] | None = None) -> Executable:
+def compile_for_calls(
+    module: Module, target: TargetLike, pipeline: Pass | Iterable[Pass] | None = None, quantize: str | None = None
+) -> Executable:
     """For a module that is valid by construction, and an executable that no user holds, and so nobody saves."""
     with collecting_once():
-        return Build.of(target, pipeline).run(module, can_be_saved=False)
+        return Build.of(target, pipeline, quantize=quantize).run(module, can_be_saved=False)
 
 
 def compile_indirect(name: str, kernel: Kernel, target: Target, positions: tuple[int, ...]) -> Callable[..., Any]:

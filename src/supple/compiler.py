@@ -12,13 +12,11 @@ from typing import Any
 from supple.build import Build
 from supple.collector import collecting_once
 from supple.errors import SuppleTypeError, SuppleValueError, UnsupportedError
-from supple.formats import format_named
 from supple.ir.expr import Function
 from supple.ir.module import Module
 from supple.ir.verify import verify
 from supple.kernel.stmt import Kernel
 from supple.passes.base import Pass
-from supple.passes.quantize import quantize_weights
 from supple.runtime.executable import Executable, Mode
 from supple.target import TargetLike
 from supple.targets import default_target
@@ -44,21 +42,17 @@ def compile(
     `shapes` fixes or renames the sizes of an ONNX model's inputs.
     """
     examples = [args, kwargs, getattr(source, "example_inputs", None)]
-    options = Build.of(default_target(examples) if target is None else target, pipeline, exec_mode)
-    format = format_named(quantize)
+    options = Build.of(default_target(examples) if target is None else target, pipeline, exec_mode, quantize)
 
-    def prepared(module: Module, build: Build) -> Module:
+    def verified(module: Module, build: Build) -> Module:
         with build.stage("verify"):
             verify(module)
-        if format is not None:
-            with build.stage("quantize"):
-                module = quantize_weights(module, format)
         return module
 
     def compiled(imported: Callable[[Build], Module]) -> Executable:
         build = replace(options, seconds={})
         with collecting_once():
-            return build.run(prepared(imported(build), build))
+            return build.run(verified(imported(build), build))
 
     if isinstance(source, str | os.PathLike) or type(source).__name__ == "ModelProto":
         if dynamic_shapes is not None:

@@ -95,6 +95,7 @@ def profile(
     *,
     target: TargetLike = "llvm",
     repeats: int = 20,
+    quantize: str | None = None,
 ) -> Profile:
     """Compiles `source` as `supple.compile` does, and gives each kernel's median time over `repeats` calls of it."""
     if repeats < 1:
@@ -112,7 +113,9 @@ def profile(
         return module
 
     steps = Sequential([get_default_pipeline(target), note_kernels])
-    executable = compile(source, tuple(args), kwargs, target=target, pipeline=steps, exec_mode="bytecode")
+    executable = compile(
+        source, tuple(args), kwargs, target=target, pipeline=steps, exec_mode="bytecode", quantize=quantize
+    )
     call = executable.bind("main", *args, **(kwargs or {}))
     call()
     runs: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in range(repeats)])

@@ -119,7 +119,8 @@ def interface() -> Iterator[str]:
 def stored() -> Iterator[str]:
     """The names that a stored module may hold. The samples of `tests/ir` hold each kind of node."""
     for name, op in OPERATORS.items():
-        yield f"R.{name}{signature(op.signature.parameters.values(), op.operands)}{'' if op.pure else ' impure'}"
+        parameters = signature(op.signature.parameters.values(), op.operands)
+        yield f"{'internal ' * op.internal}R.{name}{parameters}{'' if op.pure else ' impure'}"
     for name, function in {**INLINE, **BUILTINS}.items():
         taken = [x for x in inspect.signature(function).parameters.values() if x.name != "scope"]
         yield name + signature(x.replace(kind=x.POSITIONAL_ONLY) if x.kind < x.VAR_POSITIONAL else x for x in taken)

@@ -10,6 +10,7 @@ import pytest
 import supple
 from supple import formats, target, targets
 from supple.backend import Rule
+from supple.formats.base import Format
 from supple.ir.expr import Constant
 from supple.kernel.reduction import over, store
 from supple.kernel.scalar import cast, select
@@ -81,7 +82,7 @@ def test_an_installed_back_end_is_found_by_its_entry_point(tmp_path, monkeypatch
 def test_a_format_is_packed_and_decoded_in_place_and_an_edit_misses_the_cache(tmp_path):
     for low in (-1.0, 0.0):
 
-        class Signs:
+        class Signs(Format):
             name = "signs"
 
             def encode(self, matrix):

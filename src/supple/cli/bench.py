@@ -14,7 +14,7 @@ import typer
 
 import supple
 from supple.cli.arrays import Inputs, describe, named_results
-from supple.cli.models import Model, ModelPath, ShapeTexts, TargetText
+from supple.cli.models import Model, ModelPath, Quantize, ShapeTexts, TargetText
 from supple.cli.output import AsJSON, show, show_json, show_table, working
 
 Sizes = Annotated[
@@ -37,6 +37,7 @@ def bench(
     profile: Annotated[bool, typer.Option(help="Time each kernel, on a CPU.")] = True,
     shapes: ShapeTexts = None,
     target: TargetText = None,
+    quantize: Quantize = None,
     as_json: AsJSON = False,
 ) -> None:
     """Measure a model's latency and kernels, beside ONNX Runtime.
@@ -53,7 +54,7 @@ def bench(
 
     if threads:
         supple.set_num_threads(threads)
-    model = Model(path, target, shapes)
+    model = Model(path, target, shapes, quantize)
     arrays = examples_for(model.module, inputs or [], sizes or []).arrays
     call = model.executable().bind_flat("main", list(arrays.values()))
     # A GPU's work is done only once its results have been fetched.

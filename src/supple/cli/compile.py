@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from supple.cli.models import Model, ModelPath, ShapeTexts, TargetText
+from supple.cli.models import Model, ModelPath, Quantize, ShapeTexts, TargetText
 from supple.cli.output import AsJSON, show, show_json, size_text, working
 from supple.errors import SuppleValueError
 
@@ -21,6 +21,7 @@ def compile(
     ] = None,
     shapes: ShapeTexts = None,
     target: TargetText = None,
+    quantize: Quantize = None,
     name: Annotated[
         str | None, typer.Option(help="The prefix of the C functions. By default the output's name.")
     ] = None,
@@ -34,7 +35,7 @@ def compile(
       supple compile model.pt2 -o model.supple --target "llvm -mcpu=x86-64-v3"
       supple compile model.onnx -o model.o      (also writes model.h)
     """
-    start, model = time.perf_counter(), Model(path, target, shapes)
+    start, model = time.perf_counter(), Model(path, target, shapes, quantize)
     output = output or path.with_suffix(".supple")
     if os.path.exists(output) and output.samefile(path) and not model.is_saved:
         raise SuppleValueError(f"{output} is the model itself: choose another output")

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import supple
+from supple.cli.models import Quantize
 from supple.cli.output import printable, working
 from supple.errors import SuppleValueError
 
@@ -18,7 +19,7 @@ def generate(
     name: Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face Hub, or a folder.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1, help="The most to generate.")] = 256,
-    quantize: Annotated[str | None, typer.Option(help='"int8" rounds the weights.')] = None,
+    quantize: Quantize = None,
     temperature: Annotated[float | None, typer.Option(help="Sample at this temperature.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample among this many tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample among the tokens that make up this share.")] = None,

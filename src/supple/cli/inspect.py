@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from supple.cli.models import Model, ModelPath, ShapeTexts, TargetText
+from supple.cli.models import Model, ModelPath, Quantize, ShapeTexts, TargetText
 from supple.cli.output import AsJSON, show, show_json, size_text, working
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ def inspect(
     ] = None,
     shapes: ShapeTexts = None,
     target: TargetText = None,
+    quantize: Quantize = None,
     as_json: AsJSON = False,
 ) -> None:
     """Show a model's signature, its kernels and their rules, or its module after a stage.
@@ -39,7 +40,7 @@ def inspect(
     from supple.lowering.explain import explain
     from supple.pipeline import Sequential
 
-    model = Model(path, target, shapes)
+    model = Model(path, target, shapes, quantize)
     module, passes = model.module, model.pipeline if after is None else Sequential(_passes_through(model, after))
     with working("Running the passes"):
         result = passes(module)

@@ -30,6 +30,9 @@ ModelPath = Annotated[
 TargetText = Annotated[
     str | None, typer.Option("--target", "-t", help='As in "llvm -mcpu=haswell" or "cuda". By default, this CPU.')
 ]
+Quantize = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="Round the weights: w8a8, w4a8, int8, int4 or bfloat16.")
+]
 
 ShapeTexts = Annotated[
     list[str] | None,
@@ -48,10 +51,12 @@ def _shape(text: str) -> tuple[str, list[int | str]]:
 class Model:
     """Reads and compiles no more than it is asked for, so running a saved file imports no compiler."""
 
-    def __init__(self, path: Path, target: str | None = None, shapes: list[str] | None = None) -> None:
+    def __init__(
+        self, path: Path, target: str | None = None, shapes: list[str] | None = None, quantize: str | None = None
+    ) -> None:
         from supple.runtime.saved.container import MAGIC
 
-        self.path, self._target = path, target
+        self.path, self._target, self._quantize = path, target, quantize
         with file_errors("read", path):
             if path.exists() and not path.is_file():
                 raise OSError("it is not a regular file")
@@ -77,8 +82,17 @@ class Model:
 
         with working(f"Reading {self.path}"):
             if self._is_onnx:
-                return supple.from_onnx(self.path, self._shapes)
-            return module_of(self._origin) if self._origin else _READERS[self.path.suffix.lower()](self.path)
+                module = supple.from_onnx(self.path, self._shapes)
+            else:
+                module = module_of(self._origin) if self._origin else _READERS[self.path.suffix.lower()](self.path)
+        if self._quantize is None:
+            return module
+        from supple.build import Build
+
+        if self.is_lowered:
+            raise SuppleValueError(f"cannot quantize {self.path}: it was saved after a pipeline of its own")
+        with working("Rounding the weights"):
+            return Build.of(self.target, quantize=self._quantize).quantized(module)
 
     @cached_property
     def target(self) -> Target:
@@ -102,14 +116,16 @@ class Model:
     def compile(self) -> Executable:
         from supple.compiler import compile
 
-        source = self.path if self._is_onnx else self.module
+        module = None if self._is_onnx else self.module
         with working(f"Compiling {self.path}"):
-            return compile(source, shapes=self._shapes, target=self.target, pipeline=[] if self.is_lowered else None)
+            if module is None:
+                return compile(self.path, shapes=self._shapes, target=self.target, quantize=self._quantize)
+            return compile(module, target=self.target, pipeline=[] if self.is_lowered else None)
 
     def executable(self) -> Executable:
         from supple.loading import load
 
-        if not self.is_saved or self._target:
+        if not self.is_saved or self._target or self._quantize:
             return self.compile()
         with working(f"Loading {self.path}"):
             return load(self.path)

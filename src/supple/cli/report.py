@@ -11,7 +11,7 @@ import typer
 import supple
 from supple.cli.arrays import Inputs, describe
 from supple.cli.bench import Sizes, Threads
-from supple.cli.models import Model, ModelPath, ShapeTexts, TargetText
+from supple.cli.models import Model, ModelPath, Quantize, ShapeTexts, TargetText
 from supple.cli.output import show, working
 from supple.errors import SuppleValueError, UnsupportedError
 from supple.native.files import file_errors, replacing
@@ -25,6 +25,7 @@ def report(
     threads: Threads = None,
     shapes: ShapeTexts = None,
     target: TargetText = None,
+    quantize: Quantize = None,
 ) -> None:
     """Write one HTML page: fused graph, kernel times, memory plan and code.
 
@@ -41,7 +42,7 @@ def report(
 
     if threads:
         supple.set_num_threads(threads)
-    model, output = Model(path, target, shapes), output or path.with_suffix(".html")
+    model, output = Model(path, target, shapes, quantize), output or path.with_suffix(".html")
     if os.path.exists(output) and output.samefile(path):
         raise SuppleValueError(f"{output} is the model itself: choose another output")
     if not model.target.is_host:
@@ -57,7 +58,15 @@ def report(
         timed = {names[id(symbols[kernel.name])]: kernel for kernel in profile.kernels}
         facts = [f"{name}: {describe(array)}" for name, array in examples.arrays.items()]
         facts += [f"target: {model.target}", f"threads: {get_num_threads()}"]
-        text = document(path.name, facts, final.kernels, timed, profile.limits, trace(final, examples.sizes))
+        text = document(
+            path.name,
+            facts,
+            final.kernels,
+            timed,
+            profile.limits,
+            trace(final, examples.sizes),
+            module.attrs.get("layers", ()),
+        )
         with file_errors("write", output), replacing(output) as file:
             file.write(text.encode(errors="backslashreplace"))
     show(f"Wrote {output}")

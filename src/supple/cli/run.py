@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from supple.cli.arrays import Inputs, check_suffix, describe, match_inputs, named_results, write_arrays
-from supple.cli.models import Model, ModelPath, ShapeTexts, TargetText
+from supple.cli.models import Model, ModelPath, Quantize, ShapeTexts, TargetText
 from supple.cli.output import AsJSON, show, show_json
 
 
@@ -22,6 +22,7 @@ def run(
     function: Annotated[str, typer.Option(help="The function to call.")] = "main",
     shapes: ShapeTexts = None,
     target: TargetText = None,
+    quantize: Quantize = None,
     as_json: AsJSON = False,
 ) -> None:
     """Run a model on arrays from files. Without --output, print the results.
@@ -34,7 +35,7 @@ def run(
     """
     if output:
         check_suffix(output)
-    executable = Model(path, target, shapes).executable()
+    executable = Model(path, target, shapes, quantize).executable()
     parameters = executable.parameters(function)
     arrays = match_inputs(inputs or [], list(parameters))
     results = dict(named_results(executable.bind_flat(function, arrays)()))

@@ -2,31 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from supple.arith import Dim
 from supple.kernel.evaluate import Array
 from supple.kernel.expr import Expr
+from supple.kernel.scalar import cast
 from supple.kernel.tensor import Tensor
 
 _SCALE_SLACK = 1.05  # by which rounding to float16 may coarsen a scale
+_WEIGHTS_AT_ONCE = 1 << 16  # which stay in a cache from one step of an encoder to the next
+_LARGEST_ACTIVATION = 255
 
 
-class Format(Protocol):
+class Format(ABC):
     name: str  # the value of `quantize=`
+    activations: str | None = None  # a float type that the other operand is rounded to, if the target is faster in it
 
+    @abstractmethod
     def encode(self, matrix: Array) -> Sequence[Array] | None:
         """The parts that hold a finite float32 matrix of `[outputs, inputs]`, or None to leave it as it is."""
 
+    @abstractmethod
     def decode(self, parts: Sequence[Tensor], output: Dim, position: Dim) -> Expr:
         """One element, in float32. This is the format's definition on every target.
 
         Products read it in place if it is an operand in the sense of `kernel.operands`. They pack each part as it is,
         and apply a factor that a group of inputs shares once for the group.
         """
+
+
+class IntegerFormat(Format):
+    """Weights that are int8 integers times a scale for each output. The other operand is rounded to 8 bits at run time.
+
+    The last two parts are those scales, and the sum of each output's integers.
+    """
+
+    @abstractmethod
+    def round(self, rows: Array) -> tuple[Sequence[Array], Array, Array]:
+        """For some rows of a matrix: the parts that hold their integers, those integers as floats, and their scales."""
+
+    @abstractmethod
+    def integer(self, parts: Sequence[Tensor], output: Dim, position: Dim) -> Expr:
+        """One element before it is scaled, in int8."""
+
+    def encode(self, matrix: Array) -> Sequence[Array] | None:
+        def with_sums(rows: Array) -> list[Array]:
+            parts, integers, scales = self.round(rows)
+            return [*parts, scales, integers.sum(1)]
+
+        *parts, sums = by_rows(with_sums, matrix)
+        return *parts, sums.astype(np.int32)
+
+    def decode(self, parts: Sequence[Tensor], output: Dim, position: Dim) -> Expr:
+        return cast(self.integer(parts, output, position), "float32") * parts[-2][output]
+
+
+def sums_fit(inputs: int, largest_mean: int) -> bool:
+    """Whether no sum overflows int32, given a bound on the mean of the weights of one sign."""
+    return inputs * largest_mean * _LARGEST_ACTIVATION < 1 << 31
+
+
+def by_rows(encode: Callable[[Array], Sequence[Array]], matrix: Array) -> list[Array]:
+    """Joins what `encode` gives for a few rows at a time."""
+    step = max(_WEIGHTS_AT_ONCE // matrix.shape[1], 1)
+    pieces = [encode(matrix[at : at + step]) for at in range(0, len(matrix), step)]
+    return [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
 
 
 def stored_scales(exact: Array) -> Array:

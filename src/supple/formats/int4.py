@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from supple.arith import Dim
-from supple.formats.base import in_steps, stored_scales
+from supple.formats.base import Format, by_rows, in_steps, stored_scales
 from supple.kernel.evaluate import Array
 from supple.kernel.expr import Expr
 from supple.kernel.scalar import as_expr, cast
@@ -20,7 +20,6 @@ from supple.kernel.tensor import Tensor
 _GROUP = 32
 _PER_WORD = 8
 _EXTREME_CODES = (-8.0, -7.0, -7.5, -8.5, -9.0, 7.0)  # that a group's largest weight is tried at
-_GROUPS_AT_ONCE = 4096  # which stay in a cache from one try to the next
 
 
 def _codes(steps: Array) -> Array:
@@ -41,15 +40,14 @@ def _best_scales(groups: Array) -> Array:
     return scales
 
 
-class Int4:
+class Int4(Format):
     name = "int4"
 
     def encode(self, matrix: Array) -> Sequence[Array] | None:
         if matrix.shape[1] % _GROUP:
             return None
         groups = matrix.reshape(-1, _GROUP)
-        pieces = (groups[at : at + _GROUPS_AT_ONCE] for at in range(0, len(groups), _GROUPS_AT_ONCE))
-        scales = stored_scales(np.concatenate(list(map(_best_scales, pieces))))
+        scales = stored_scales(*by_rows(lambda some: [_best_scales(some)], groups))
         nibbles = _codes(in_steps(groups, scales)).astype(np.int8).view(np.uint8) & 15
         words = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view("<i4")
         return words.reshape(len(matrix), -1), scales.reshape(len(matrix), -1)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from supple.arith import Dim
-from supple.formats.base import in_steps, stored_scales
+from supple.formats.base import Format, in_steps, stored_scales
 from supple.kernel.evaluate import Array
 from supple.kernel.expr import Expr
 from supple.kernel.scalar import cast
@@ -20,7 +20,7 @@ _GROUP = 32
 _LARGEST = 127
 
 
-class Int8:
+class Int8(Format):
     name = "int8"
 
     def encode(self, matrix: Array) -> Sequence[Array] | None:

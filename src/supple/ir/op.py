@@ -31,6 +31,7 @@ class Op:
     keep: bool = False  # a call stays although its result is unused, because it may raise
     reshapes: bool = False  # the result holds the bytes of the first operand, in order
     adapt: Callable[[dict[str, Expr]], dict[str, Expr]] | None = None  # brings the operands into the form it takes
+    internal: bool = False  # only passes use it, so it prints and parses but is no part of the public `R`
 
     def __post_init__(self) -> None:
         assert self.name not in OPERATORS, f"{self.name} is defined twice"

@@ -7,9 +7,10 @@ from supple.arith import Dim, Symbol
 from supple.errors import UnsupportedError
 from supple.kernel.axes import split_axes
 from supple.kernel.expr import Apply, Buffer, Cast, Checked, Expr, Index, Load, Reduce, Storage
+from supple.kernel.operands import dot_operands
 from supple.kernel.scalar import UNARY_MATH
 from supple.kernel.stmt import Allocate, Body, For, If, Kernel, Let, Stage, While
-from supple.kernel.walk import expressions, native_params, statements, subexpressions
+from supple.kernel.walk import expressions, native_params, reductions, statements, subexpressions
 
 _COSTLY = frozenset((*UNARY_MATH, "pow", "atan2", "sqrt", "div", "floordiv", "floormod", "truncdiv", "truncmod"))
 PADDING = 256  # bytes after a thread's own buffer, which lets whole vectors be read and written at its end
@@ -109,7 +110,8 @@ def scratch_bytes(kernel: Kernel) -> tuple[Dim, Dim]:
 
 
 def demands(kernel: Kernel) -> tuple[Dim, Dim]:
-    """The floating-point operations of a kernel's stages, and the bytes that they must move to or from its parameters.
+    """The operations of a kernel's stages on floats and in products, and the bytes that they must move to or from its
+    parameters.
 
     A value counts once for each point of the axes that it depends on, and a math function as one operation.
     """
@@ -118,12 +120,13 @@ def demands(kernel: Kernel) -> tuple[Dim, Dim]:
     for stage in (split_axes(stmt) for stmt in kernel.body if isinstance(stmt, Stage)):
         touched[stage.buffer] = stage.buffer.size
         axes: dict[Expr, frozenset[Symbol]] = {}
+        summed = {x for node in reductions(stage.value) if dot_operands(node) for x in (node, *node.args)}
         for node in subexpressions(stage.value):
             own = arith.symbols(node.value) if isinstance(node, Index) else frozenset()
             inner = own.union(*(axes[operand] for operand in node.operands))
             axes[node] = inner.difference(node.axes) if isinstance(node, Reduce) else inner
             points = arith.product(axis.extent for axis in arith.symbols_of(inner) if axis.stop is not None)
-            if isinstance(node, Apply | Reduce) and dtypes.is_float(node.dtype):
+            if isinstance(node, Apply | Reduce) and (dtypes.is_float(node.dtype) or node in summed):
                 operations += points * len(node.args if isinstance(node, Reduce) else [node])
             elif isinstance(node, Load):
                 touched[node.buffer] = arith.minimum(node.buffer.size, touched.get(node.buffer, 0) + points)

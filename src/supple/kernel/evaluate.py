@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from supple.errors import SuppleValueError
 from supple.kernel.expr import Apply, Cast, Checked, Const, Expr, Index, Load, Reduce, Storage
 from supple.kernel.predicate import predicate
 from supple.kernel.stmt import Kernel, Stage
-from supple.kernel.walk import reductions, split_offset, subexpressions
+from supple.kernel.walk import reductions, split_offset
+from supple.nodes import post_order
 
 Array = NDArray[Any]
 
@@ -53,20 +55,24 @@ def evaluate(value: Expr, axes: Sequence[Symbol], memory: Mapping[Storage, Array
     grid = dict(zip(space, np.ix_(*map(np.arange, extents)), strict=True))
     known: dict[Expr, Array] = {}
 
-    def load(node: Load) -> Any:
+    @cache
+    def view(node: Expr) -> Array | None:
+        if not isinstance(node, Load) or node.mask is not None:
+            return None
         data = memory[node.buffer].reshape(-1)
         offset, rest = split_offset(node.buffer, node.indices)
         strides = [arith.stride_in(offset, axis) for axis in space]
         steady = [stride for stride in strides if isinstance(stride, int)]
-        if (
-            node.mask is None
-            and rest == Index(0)
-            and len(steady) == len(space)
-            and arith.prove_within(offset, data.size)
-        ):
-            start = arith.evaluate(offset, dict.fromkeys(space, 0))
-            shape = [extent if stride else 1 for extent, stride in zip(extents, steady, strict=True)]
-            return as_strided(data[start:], shape, [stride * data.itemsize for stride in steady], writeable=False)
+        if rest != Index(0) or len(steady) != len(space) or not arith.prove_within(offset, data.size):
+            return None
+        start = arith.evaluate(offset, dict.fromkeys(space, 0))
+        shape = [extent if stride else 1 for extent, stride in zip(extents, steady, strict=True)]
+        return as_strided(data[start:], shape, [stride * data.itemsize for stride in steady], writeable=False)
+
+    def load(node: Load) -> Any:
+        if (strided := view(node)) is not None:
+            return strided
+        data = memory[node.buffer].reshape(-1)
         shape = list(memory[node.buffer].shape) if len(node.indices) == node.buffer.ndim else [data.size]
         position: Any = np.zeros((), np.int64)
         for index, size in zip(node.indices, shape, strict=True):
@@ -98,7 +104,7 @@ def evaluate(value: Expr, axes: Sequence[Symbol], memory: Mapping[Storage, Array
         raise AssertionError(f"{node} has no value at compile time")
 
     with np.errstate(all="ignore"):
-        for node in subexpressions(value):
+        for node in post_order([value], lambda node: node.operands if view(node) is None else ()):
             result = np.asarray(compute(node)).astype(dtypes.to_numpy(node.dtype), copy=False)
             known[node] = result.reshape((1,) * (len(space) - result.ndim) + result.shape)
     return np.broadcast_to(known[value].reshape(known[value].shape[: len(axes)]), extents[: len(axes)])

@@ -77,6 +77,12 @@ class Expr(Interned):
         """Each node that it is made of once, operands first. Most values are searched many times."""
         return tuple(post_order(self.operands, OPERANDS))
 
+    @lazy
+    def symbols(self) -> frozenset[Symbol]:
+        """Those that it depends on, the axes of its reductions among them."""
+        indices = (node.value for node in (*self.below, self) if isinstance(node, Index))
+        return frozenset().union(*map(arith.symbols, indices))
+
     def __post_init__(self) -> None:
         _ = self.dtype, self.lanes  # cached from the leaves up, so that neither ever recurses
 

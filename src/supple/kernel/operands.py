@@ -11,6 +11,7 @@ from functools import reduce
 
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
+from supple.arith.expr import remembered
 from supple.kernel.axes import stride
 from supple.kernel.expr import Apply, Cast, Checked, Expr, Index, Load, Reduce
 from supple.kernel.scalar import UNARY_MATH
@@ -111,6 +112,7 @@ def _operand(first: Expr, scales: Sequence[Expr]) -> Operand | None:
     return Operand(codes, (first, *scales))
 
 
+@remembered
 def dot_operands(node: Reduce) -> tuple[Operand, Operand] | None:
     """The two operands, if `node` sums their products. The factors may come in any order."""
     if node.op != "sum" or not node.axes or len(factors := _factors(node.args[0])) < 2:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from supple.kernel.expr import Apply, Checked, Expr, Load, Reduce
 from supple.kernel.scalar import checked, if_then_else, select
-from supple.kernel.walk import reductions, rewrite
+from supple.kernel.walk import reductions, rewrite, subexpressions
 
 
 def masked(value: Expr, mask: Expr) -> Expr:
@@ -30,7 +30,8 @@ def predicate(value: Expr) -> Expr:
                 return select(condition, masked(then, condition), masked(otherwise, ~condition))
         return node
 
-    return rewrite(value, rule)
+    is_lazy = any(isinstance(node, Apply) and node.op == "if_then_else" for node in subexpressions(value))
+    return rewrite(value, rule) if is_lazy else value
 
 
 def guard_reductions(value: Expr) -> Expr:

@@ -43,7 +43,7 @@ OPERATIONS: dict[str, tuple[int, str]] = {
 INTERNAL_OPERATIONS: dict[str, tuple[int, str]] = {
     "word2": (2, "16-bit"),
     "word4": (4, "8-bit"),
-    **dict.fromkeys(("dot_u8s8", "dot_s8s8", "dot_s16"), (3, "int32")),
+    **dict.fromkeys(("dot_u8s8", "dot_s8s8", "dot_halves", "dot_s16"), (3, "int32")),
     "dot_bf16": (3, "float32"),
 }
 OPERATIONS |= INTERNAL_OPERATIONS

@@ -42,7 +42,7 @@ def reductions(*roots: Expr) -> list[Reduce]:
 
 def symbols_in(*roots: Expr) -> frozenset[Symbol]:
     """The symbols that the values depend on, the axes of their reductions among them."""
-    return frozenset().union(*(arith.symbols(node.value) for node in subexpressions(*roots) if isinstance(node, Index)))
+    return roots[0].symbols if len(roots) == 1 else frozenset().union(*(root.symbols for root in roots))
 
 
 def with_operands(node: Expr, operands: tuple[Expr, ...]) -> Expr:
@@ -66,9 +66,9 @@ def with_operands(node: Expr, operands: tuple[Expr, ...]) -> Expr:
 def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     """Rebuilds from the leaves up. `rule` sees each node once, over its new operands."""
     new: dict[Expr, Expr] = {}
-    for node in subexpressions(root):
-        operands = tuple([new[operand] for operand in node.operands])
-        if operands == node.operands:
+    for node in (*root.below, root):
+        old = node.operands
+        if not old or (operands := tuple(map(new.__getitem__, old))) == old:
             new[node] = rule(node)
             continue
         rebuilt = with_operands(node, operands)
@@ -99,7 +99,7 @@ def substitute(root: Expr, values: Mapping[Symbol, Dim], buffers: Mapping[Storag
     def rule(node: Expr) -> Expr:
         match node:
             case Index(value):
-                return Index(arith.substitute(value, values))
+                return node if (new := arith.substitute(value, values)) is value else Index(new)
             case Load(buffer, indices, width, mask) if buffers and buffer in buffers:
                 return Load(buffers[buffer], indices, width, mask)
             case Reduce(op, axes, args):

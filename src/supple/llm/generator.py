@@ -32,7 +32,7 @@ _DEFAULT_LENGTH = 2048
 class Generator:
     """Generates text with a causal language model of `transformers`, compiled once for every batch size and length.
 
-    `max_length` bounds a prompt and its new tokens together. `quantize="int8"` rounds the weights. The weights are a
+    `max_length` bounds a prompt and its new tokens together. `quantize` names a narrow format. The weights are a
     snapshot, and the model is not kept.
     """
 

@@ -30,6 +30,7 @@ from supple.ops import (  # noqa: F401 (imported for the operators that they reg
     resampling,
     reshaping,
     resizing,
+    rounding,
     sampling,
     scan,
     scatter,

@@ -33,7 +33,9 @@ def _annotated(signature: inspect.Signature, word: str) -> tuple[str, ...]:
     return tuple(name for name, p in signature.parameters.items() if re.search(rf"\b{word}\b", str(p.annotation)))
 
 
-def operator(namespace: str = "", *, name: str = "", reshapes: bool = False) -> Callable[[Callable[..., Any]], Op]:
+def operator(
+    namespace: str = "", *, name: str = "", reshapes: bool = False, internal: bool = False
+) -> Callable[[Callable[..., Any]], Op]:
     """Registers a definition as `R.<namespace>.<name>`. The name is the function's, less a trailing underscore."""
 
     def register(define: Callable[..., Any]) -> Op:
@@ -41,7 +43,7 @@ def operator(namespace: str = "", *, name: str = "", reshapes: bool = False) -> 
         full_name = f"{namespace}.{name or define.__name__.rstrip('_')}".lstrip(".")
         operands = _annotated(signature, "Tensor")
         infer, adapt = partial(_infer, define, signature, operands), partial(_scalars_as_tensors, signature)
-        return Op(full_name, signature, operands, infer, define, reshapes=reshapes, adapt=adapt)
+        return Op(full_name, signature, operands, infer, define, reshapes=reshapes, adapt=adapt, internal=internal)
 
     return register
 

@@ -20,6 +20,7 @@ from supple.ir.walk import map_blocks, replace_vars
 from supple.kernel.cost import is_cheap
 from supple.kernel.evaluate import Array, evaluate_kernel
 from supple.kernel.expr import Apply, Load
+from supple.kernel.operands import Operand
 from supple.kernel.stmt import Allocate, Stage
 from supple.kernel.walk import free_symbols, reductions
 from supple.nodes import lazy, post_order
@@ -58,15 +59,15 @@ def _points(stage: Stage) -> arith.Dim:
     return stage.buffer.size * arith.product(reduced)
 
 
-def _is_division(stage: Stage) -> bool:
-    return isinstance(stage.value, Apply) and stage.value.op == "div"
+def _may_decode(stage: Stage) -> bool:
+    return (isinstance(stage.value, Apply) and stage.value.op == "div") or Operand.match(stage.value) is not None
 
 
 def _is_better_left(call: StagedCall, footprint: int, from_codes: bool) -> bool:
     size = arith.evaluate(arith.total(output.nbytes or 0 for output in call.outputs), {})
     if all(isinstance(stage.value, Load) for stage in call.stages) and size > _SMALL_BYTES:
         return True
-    is_light = all(is_cheap(stage.value) or (from_codes and _is_division(stage)) for stage in call.stages)
+    is_light = all(is_cheap(stage.value) or (from_codes and _may_decode(stage)) for stage in call.stages)
     return bool(size > footprint + (0 if is_light else _LARGEST_GROWTH))
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from supple.errors import SuppleError, SuppleTypeError
 from supple.ir.builder import Bindings
-from supple.ir.expr import Binding, Block, Call, Constant, Expr, Global, MatchCast, PrimValue, Var, as_expr
+from supple.ir.expr import Binding, Block, Call, Constant, Expr, GetItem, Global, MatchCast, PrimValue, Var, as_expr
 from supple.ir.module import Module
 from supple.ir.op import Op
 from supple.ir.relations import conflict, is_subtype
@@ -89,10 +89,11 @@ class _Rewriter:
         self.has_changed = False
         self.readers: Counter[Expr] = Counter()
         self.sites: dict[Expr, CallSite] = {}
-        self._made: dict[object, Call] = {}
+        self._made: dict[object, Expr] = {}
         self._out = Bindings()
 
     def add_kernel(self, kernel: Kernel, hint: str) -> Global:
+        kernel = kernel.noting(operators=[hint])
         if kernel not in self.kernels:
             self.kernels[kernel] = self._names.fresh(hint)
         return Global(self.kernels[kernel])
@@ -143,6 +144,9 @@ class _Rewriter:
         return replace(value, args=tuple(map(self._shared, value.args)))
 
     def _shared(self, value: Expr) -> Expr:
+        if isinstance(value, GetItem):
+            source = self._shared(value.source)
+            return self._made.setdefault((source, value.index), GetItem(source, value.index))
         call = self._sharing_operands(value)
         if not isinstance(call, Call) or call.op.define is None:
             return value

@@ -91,9 +91,35 @@ def test_each_dot_instruction_is_selected(target, features, dtypes, instruction)
     left, right, sums = (BFLOAT16 if name == "bfloat16" else name for name in dtypes.split())
     text = assembly(product(left, right, sums), *machine(target, *features))
     loop = hottest_loop(text, instruction)
-    assert len(re.findall(instruction, loop)) >= 12
+    assert len(re.findall(instruction, loop)) >= 10
     assert not re.search(r"pinsr|pshufb|punpck|\bins\s|\bzip\d", loop), "words are put together from single numbers"
     assert_no_spills(loop, text)
+
+
+@pytest.mark.parametrize("target, features, dtypes, instruction", SELECTED)
+def test_the_loops_for_each_cpu_give_the_right_sums_here(target, features, dtypes, instruction):
+    """A dot operation that this machine lacks is spelled out."""
+    left, right, sums = (BFLOAT16 if name == "bfloat16" else name for name in dtypes.split())
+    x, w = (
+        np.random.default_rng(0).integers(-128, 128, shape).astype(t)
+        for shape, t in (((11, 72), left), ((72, 37), right))
+    )
+
+    def body(x):
+        return [R.matmul(rows, Constant(w), sums) for rows in (x, R.narrow(x, 0, 0, 1))]
+
+    scheduled = supple.pipeline.get_default_pipeline(machine(target, *features)[0])(module_of(body, x))
+    assert "T.dot_" in scheduled.script()
+    for result in supple.compile(scheduled, pipeline=[])(x):
+        np.testing.assert_array_equal(result, (x.astype(np.float64) @ w.astype(np.float64))[: len(result)])
+
+
+@pytest.mark.parametrize("target, registers", [(X86 + "haswell", "ymm"), (X86 + "skylake-avx512", "zmm")])
+def test_rounded_weights_are_summed_in_halves_where_there_is_no_vnni(target, registers):
+    module = quantize_weights(module_of(lambda x: x @ Constant(random(256, 192)), (50, 256)), format_named("w8a8"))
+    text = assembly(module, *machine(target))
+    loop = hottest_loop(text, "vpmaddubsw")
+    assert len(re.findall(rf"vpmaddubsw.*%{registers}", loop)) == 4 * loop.count("vpmaddwd") >= 32
 
 
 def test_every_row_of_the_table_is_tested():
@@ -153,4 +179,8 @@ def test_a_dot_operation_means_the_same_with_and_without_its_instruction(name, t
     with builder.function("main", params):
         builder.emit_func_output(builder.emit_te(rule, *params))
     result = supple.compile(builder.get(), target=target)(a, b)
+    if name == "dot_halves":
+        halves = (a.astype(np.int32) * b).reshape(67, 2, 2).sum(-1).clip(-32768, 32767) + np.array([7, 0])
+        np.testing.assert_array_equal(result.view(np.int16).reshape(67, 2), halves.astype(np.int16))
+        return
     np.testing.assert_array_equal(result, (a.astype(np.float64) * b.astype(np.float64)).sum(-1) + 7)

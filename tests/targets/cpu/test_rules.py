@@ -106,7 +106,7 @@ TABLE = {
         0,
     ),
     "integers": (
-        lambda x: R.matmul(x, weights(64, 96, dtype=np.int8), "int32"),
+        lambda x: R.matmul(x, Constant(np.full((64, 96), 127, np.int8)), "int32"),
         [integers(40, 64, dtype=np.uint8)],
         "product",
         {PACKED, "dot_s16"},

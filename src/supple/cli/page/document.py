@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from typing import Any
 
 from supple.cli.output import size_text
 from supple.cli.page.figures import Node, graph, memory_plan
@@ -26,8 +27,9 @@ def document(
     timed: Mapping[str, KernelProfile],
     limits: Limits,
     trace: Trace,
+    layers: Sequence[Sequence[Any]] = (),
 ) -> str:
-    """`timed` has the kernels that ran, slowest first, by their names in `kernels`."""
+    """`timed` has the kernels that ran, slowest first, by their names in `kernels`. `layers` are the quantiser's."""
     nodes = {
         name: Node(
             f"kernel-{number}",
@@ -48,6 +50,7 @@ def document(
             "Data that stays in a cache can beat the second limit.",
             _times(timed, nodes, trace),
         ),
+        *([_layers(layers)] if layers else []),
         _section(
             "graph",
             "Fused graph",
@@ -75,6 +78,21 @@ def document(
 
 def _section(anchor: str, heading: str, explanation: str, *content: str) -> Markup:
     return element("section", element("h2", heading), element("p", explanation), *content, id=anchor)
+
+
+def _layers(layers: Sequence[Sequence[Any]]) -> Markup:
+    head = element("tr", *(element("th", name) for name in ("Layer", "Weights", "Format", "Error")))
+    cells = [
+        (f"{at}. {op}", "x".join(map(str, shape)), name, f"{error:.2%}")
+        for at, (op, shape, name, error) in enumerate(layers, 1)
+    ]
+    return _section(
+        "layers",
+        "Rounded weights",
+        "The layers in the order in which they run. The error is the root mean square of the rounding over that of the "
+        "weights, on a sample of the outputs.",
+        element("table", head, *(element("tr", *(element("td", cell) for cell in row)) for row in cells)),
+    )
 
 
 def _tiles(timed: Sequence[KernelProfile], trace: Trace) -> Markup:

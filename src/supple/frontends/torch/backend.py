@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -23,6 +23,7 @@ from torch.utils.dlpack import from_dlpack
 
 from supple.build import compile_for_calls
 from supple.errors import FallbackWarning, SuppleError, SuppleTypeError, SuppleValueError, UnsupportedError
+from supple.formats import format_named
 from supple.frontends.torch.aliasing import remove_idle_dropout
 from supple.frontends.torch.corrections import eager_formulas
 from supple.frontends.torch.devices import choose_target, with_copies
@@ -49,6 +50,7 @@ class Options:
     fallback: bool = True
     target: Any = None
     pipeline: Any = None
+    quantize: str | None = None  # which implies `freeze`
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None, mode: str | None) -> Options:
@@ -60,7 +62,8 @@ class Options:
                 raise SuppleValueError(f"unknown option {name!r}; the options are {', '.join(known)}")
             if name in ("freeze", "fallback") and not isinstance(value, bool):
                 raise SuppleTypeError(f"the option {name!r} is True or False, not {value!r}")
-        return cls(**(options or {}))
+        parsed = cls(**(options or {}))
+        return replace(parsed, freeze=True) if format_named(parsed.quantize) else parsed
 
 
 def backend(
@@ -131,7 +134,7 @@ def _entry(nodes: Segment, part: Imported, weights: Sequence[int], options: Opti
 
     def build(function: Function) -> Entry:
         target = choose_target(options.target, [*inputs, *outputs])
-        executable = compile_for_calls(Module({"main": function}), target, options.pipeline)
+        executable = compile_for_calls(Module({"main": function}), target, options.pipeline, options.quantize)
         entry = with_copies(executable["main"], target, inputs, outputs)
         if any(isinstance(param.type, TensorType) for param in function.params):
             return entry

@@ -37,7 +37,8 @@ class Grouper:
             self.groups[buffer].is_open = False
 
     def add(self, stage: Stage) -> None:
-        group = Group([stage], stage.buffer.ndim, not is_heavy(stage))
+        longer = [axis + 1 for axis, size in enumerate(stage.buffer.shape) if size != 1]
+        group = Group([stage], max(longer, default=stage.buffer.ndim), not is_heavy(stage))
         reads = [load for load in loads(stage.value) if load.buffer in self.groups]
         for other in dict.fromkeys(self.groups[load.buffer] for load in reads):
             own = [load for load in reads if self.groups[load.buffer] is other]

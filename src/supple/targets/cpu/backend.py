@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from supple.backend import Backend, Compiled, Rule, Schedule, WriteLoops
@@ -23,6 +23,7 @@ from supple.targets.cpu.codegen import compile_kernels
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.padding import pad_in_place
 from supple.targets.cpu.products.matmul import schedule_contraction
+from supple.targets.cpu.products.micro import dot_kernels
 from supple.targets.cpu.products.winograd import schedule_winograd
 from supple.targets.cpu.rows import row_axes, schedule_map, schedule_reduction, schedule_rows
 from supple.targets.cpu.scan import write_sampling, write_scan
@@ -49,6 +50,9 @@ class CPUBackend(Backend[CPU]):
         except SuppleError:  # the name of another machine's own processor
             is_here = False
         return target if is_here else Target(target.kind)
+
+    def dots(self, target: Target) -> Collection[tuple[str, str]]:
+        return {(micro.left, micro.right) for micro in dot_kernels(self.machine(target))}
 
     def tuned_procedure(self, plain: WriteLoops, machine: CPU) -> WriteLoops:
         match plain:

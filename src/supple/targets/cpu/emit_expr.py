@@ -311,9 +311,10 @@ class ExprEmitter:
             low, high = (self._dot(op, *(f.shuffle(x, None, half) for x in (left, right, sums))) for half in halves)
             return f.shuffle(low, high, range(lanes))
         numbers = [f.cast("bitcast", x, row.element.vector(row.bits // row.element.bits)) for x in (left, right)]
-        if row.accumulates:
+        if row.addends is None:
             return f.call(f"llvm.{row.intrinsic}", sums.type, sums, *numbers)
-        total = f.add(sums, f.call(f"llvm.{row.intrinsic}", sums.type, *numbers))
+        type_ = row.addends.vector(row.bits // row.addends.bits)
+        total = f.add(f.cast("bitcast", sums, type_), f.call(f"llvm.{row.intrinsic}", type_, *numbers))
         # Without the fence LLVM regroups the additions of an unrolled loop, and runs out of registers.
         return f.cast(
             "bitcast", f.intrinsic("arithmetic.fence", f.cast("bitcast", total, F32.vector(lanes))), sums.type

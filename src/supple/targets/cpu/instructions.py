@@ -12,7 +12,7 @@ from supple.kernel.expr import Apply, Cast, Expr, Index, Lane, Load
 from supple.kernel.scalar import cast
 from supple.kernel.vector_math import expand
 from supple.kernel.vector_math.dots import DOTS
-from supple.native.builder import BF16, I8, I16, Type
+from supple.native.builder import BF16, I8, I16, I32, Type
 from supple.targets.cpu.machine import CPU
 
 
@@ -23,7 +23,7 @@ class Instruction:
     needs: str  # LLVM's features
     intrinsic: str
     element: Type  # of the numbers in its words
-    accumulates: bool = True  # or else its result is added to the sums, which takes more registers
+    addends: Type | None = None  # of its result, if that has still to be added to the sums, which takes more registers
 
 
 _VNNI, _BF16 = "avx512f avx512vnni", "avx512f avx512bw avx512bf16"
@@ -34,11 +34,13 @@ INSTRUCTIONS = (
     Instruction("dot_u8s8", 256, "avx2 avxvnni", "x86.avx512.vpdpbusd.256", I8),
     Instruction("dot_u8s8", 128, "neon i8mm", "aarch64.neon.usdot.v4i32.v16i8", I8),
     Instruction("dot_s8s8", 128, "neon dotprod", "aarch64.neon.sdot.v4i32.v16i8", I8),
+    Instruction("dot_halves", 512, "avx512f avx512bw", "x86.avx512.pmaddubs.w.512", I8, I16),
+    Instruction("dot_halves", 256, "avx2", "x86.avx2.pmadd.ub.sw", I8, I16),
     Instruction("dot_s16", 512, _VNNI, "x86.avx512.vpdpwssd.512", I16),
-    Instruction("dot_s16", 512, "avx512f avx512bw", "x86.avx512.pmaddw.d.512", I16, accumulates=False),
+    Instruction("dot_s16", 512, "avx512f avx512bw", "x86.avx512.pmaddw.d.512", I16, I32),
     Instruction("dot_s16", 256, "avx2 avxvnni", "x86.avx512.vpdpwssd.256", I16),
-    Instruction("dot_s16", 256, "avx2", "x86.avx2.pmadd.wd", I16, accumulates=False),
-    Instruction("dot_s16", 128, "sse2", "x86.sse2.pmadd.wd", I16, accumulates=False),
+    Instruction("dot_s16", 256, "avx2", "x86.avx2.pmadd.wd", I16, I32),
+    Instruction("dot_s16", 128, "sse2", "x86.sse2.pmadd.wd", I16, I32),
     Instruction("dot_bf16", 512, _BF16, "x86.avx512bf16.dpbf16ps.512", BF16),
     Instruction("dot_bf16", 256, f"{_BF16} avx512vl", "x86.avx512bf16.dpbf16ps.256", BF16),
     Instruction("dot_bf16", 128, "neon bf16", "aarch64.neon.bfdot.v4f32.v8bf16", BF16),

@@ -87,8 +87,8 @@ class Spans:
     def _axis(self, name: str, extent: Dim) -> Symbol:
         return Symbol(self.loops.names.fresh(name), 0, extent)
 
-    def _along(self, op: Reduction, term: Expr, *axes: Symbol) -> Expr:
-        return self.loops.let(op, reduce_along(self.loops, Reduce(op, axes, (term,)), self.cpu.lanes))
+    def _along(self, op: Reduction, term: Expr, axis: Symbol, lanes: int = 1) -> Expr:
+        return self.loops.let(op, reduce_along(self.loops, Reduce(op, (axis,), (term,)), lanes))
 
     def _keys(self, block: Dim) -> Symbol:
         count = arith.minimum(self.block_keys, self.j.extent - block * self.block_keys)
@@ -107,13 +107,13 @@ class Spans:
             with loops.loop("block", self.blocks) as block:
                 key = self._keys(block)
                 is_hidden, position = tops[block * self.block_keys + key] < _FAINT, cast(key, "int32")
-                first = self._along("min", select(is_hidden, self.block_keys, position), key)
-                last = self._along("max", select(is_hidden, 0, position + 1), key)
+                first = self._along("min", select(is_hidden, self.block_keys, position), key, self.cpu.lanes)
+                last = self._along("max", select(is_hidden, 0, position + 1), key, self.cpu.lanes)
                 loops.store(self.spans, (mask, panel, block, 0), first)
                 loops.store(self.spans, (mask, panel, block, 1), last)
             key = self._axis("key", self.j.extent)
-            hides = self._along("max", cast(tops[key] < _FAINT, "int32"), key) > 0
-            ceiling = self._along("max", select(tops[key] < _FAINT, tops[key], -math.inf), key)
+            hides = self._along("max", cast(tops[key] < _FAINT, "int32"), key, self.cpu.lanes) > 0
+            ceiling = self._along("max", select(tops[key] < _FAINT, tops[key], -math.inf), key, self.cpu.lanes)
             loops.store(self.ceilings, (mask, panel), select(hides, ceiling, math.inf))
 
     def _measure_keys(self) -> None:

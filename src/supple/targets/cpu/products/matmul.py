@@ -197,10 +197,9 @@ class _Schedule:
             copy, slot = copies, panel
             if product.packed and not _is_as_stored(self.form.right, product.micro.right):
                 copy, slot = loops.allocate("right", (1, *self.panel_shape), product.dtype, "thread"), 0
-                with loops.grid("k", depth[: -1 if product.shares_codes else None]) as ks:
-                    for place in [(*ks, x) for x in range(guess(depth[-1]))] if product.shares_codes else [ks]:
-                        with loops.loop("c", width, "vectorized") as column:
-                            loops.store(copy, (0, *place, column), packed(place, column))
+                for place in product.each_step(depth):
+                    with loops.loop("c", width, "vectorized") as column:
+                        loops.store(copy, (0, *place, column), packed(place, column))
             following = self._following(block.table, number, panel, panels, at) if product.packed else 0
 
             def tile(position: Dim, first_row: Dim, shape: Tile) -> None:

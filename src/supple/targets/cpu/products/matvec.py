@@ -39,7 +39,8 @@ def schedule_few_rows(product: Product, rows: int, cpu: CPU) -> None:
     assert isinstance(panels, int)
     # Registers hold the sums, a word of each row, and a weight as it is decoded. A code may be held for several terms.
     vectors = -(-width * dtypes.itemsize(product.dtype) // (4 * cpu.lanes))
-    most = (cpu.registers - rows - 2 - product.shares_codes) // ((rows + product.shares_codes) * vectors)
+    held = min(product.axes_in_a_code, 1)
+    most = (cpu.registers - rows - 2 - held) // ((rows + held) * vectors)
     streams = count_streams(cpu, guess(product.g.extent), panels, most)
     tasks = -(-panels // streams)
     loops.note("streams of weights" if streams > 1 else "prefetched weights")
@@ -84,13 +85,8 @@ def schedule_few_rows(product: Product, rows: int, cpu: CPU) -> None:
         totals, inner = zeros("totals"), product.depth[outside:]
         with loops.grid("k", product.depth[:outside]) as outer:
             sums = totals if scale is None else zeros("group")
-            if product.shares_codes:
-                with loops.grid("k", inner[:-1]) as k:
-                    for within in range(guess(inner[-1])):
-                        add(sums, (*outer, *k, within))
-            else:
-                with loops.grid("k", inner) as k:
-                    add(sums, (*outer, *k))
+            for k in product.each_step(inner):
+                add(sums, (*outer, *k))
             if scale is not None:
                 loops.note("one scaling for a group")
                 with elements() as at:

@@ -7,7 +7,9 @@ so narrow weights stay narrow in memory. Where data chooses among several matric
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -29,7 +31,7 @@ from supple.kernel.vector_math.dots import word
 from supple.kernel.walk import replace_nodes, substitute, symbols_in
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.nests import guess
-from supple.targets.cpu.products.micro import choose_micro_kernel
+from supple.targets.cpu.products.micro import choose_micro_kernel, narrow_value
 from supple.targets.cpu.products.tile import Tile
 
 _MOST_IN_A_CODE = 8
@@ -98,7 +100,12 @@ class Product:
         self.stage = replace(stage, value=merge_contiguous(replace(stage, axes=())).value)
         self.loops, self.form = loops, replace(form_of(self.stage), columns=(self.n,))
         self.dtype, (*outer, inner) = form.product.dtype, [axis.extent for axis in self.form.product.axes]
-        self.micro = choose_micro_kernel(cpu, self.form.left, self.form.right, inner)
+
+        def holds(test: Callable[[Array], bool]) -> bool:
+            weights, axes = narrow_value(self.form.right), (self.g, self.n, *self.form.product.axes)
+            return constants.determine(weights, axes) and constants.ask(test, weights, axes)
+
+        self.micro = choose_micro_kernel(cpu, self.form.left, self.form.right, inner, holds)
         self.depth = [*outer, inner // self.micro.depth]
         self.tile = Tile.choose(cpu, self.micro, self.m.extent, self.n.extent)
         self.panels = arith.ceildiv(self.n.extent, self.tile.width)
@@ -115,10 +122,11 @@ class Product:
         self._choices = {Index(self.g): Index(self.g)} if has_batch else {}
         self._choices |= {Index(axis): lookup for lookup, axis in choices.items()}
         tables = [*[self.g] * has_batch, *choices.values()]
-        packed, depth, width = {}, self.micro.depth, self.tile.width
+        packed, width, axes = {}, self.tile.width, self.form.product.axes
         for part, source in parts.items():
             # An axis that the part ignores, as a scale does within its group, is stored once.
-            steps = [x if x in symbols_in(part) or depth > 1 else Symbol(x.name, 0, 1) for x in self.form.product.axes]
+            steps = [axis if axis in symbols_in(part) else Symbol(axis.name, 0, 1) for axis in axes]
+            depth = self.micro.depth if axes[-1] in symbols_in(part) else 1
             *outer, inner = (axis.extent for axis in steps)
             shape = (arith.product(x.extent for x in tables), self.panels, *outer, inner // depth, width * depth)
             buffer = Buffer(self.loops.names.fresh(f"{part.buffer.name}_packed"), shape, part.dtype)
@@ -133,9 +141,20 @@ class Product:
         return self.packed[self.form.right.codes]
 
     @property
-    def shares_codes(self) -> bool:
-        """Whether one code holds all of the innermost axis, which must then be unrolled to take the code apart."""
-        return bool(self.packed) and self.codes.shape[-2] == 1 and arith.prove_le(self.depth[-1], _MOST_IN_A_CODE)
+    def axes_in_a_code(self) -> int:
+        """How many of the innermost axes lie within one code, and are unrolled to take it apart."""
+        ignored = itertools.takewhile(
+            lambda axis: axis not in symbols_in(self.form.right.codes), self.form.product.axes[::-1]
+        )
+        sizes = itertools.accumulate((guess(axis.extent) for axis in ignored), operator.mul)
+        return sum(size <= _MOST_IN_A_CODE for size in sizes) if self.packed else 0
+
+    def each_step(self, extents: Sequence[Dim]) -> Iterator[tuple[Dim, ...]]:
+        """Opens loops over the innermost `extents` of the sum, and gives each place for which to write their body."""
+        looped = max(len(extents) - self.axes_in_a_code, 0)
+        with self.loops.grid("k", extents[:looped]) as outer:
+            for inner in itertools.product(*(range(guess(extent)) for extent in extents[looped:])):
+                yield (*outer, *inner)
 
     def table(self, batch: Dim) -> Dim:
         """Which of the packed matrices one product of the batch reads. Its lookups are made and checked here."""
@@ -154,7 +173,7 @@ class Product:
         return terms[0] if depth == 1 else reinterpret(word([cast(x, dtype) for x in terms]), self.dtype)
 
     def _number(self, operand: Operand) -> Expr:
-        return operand.value if self.micro.depth == 1 else operand.codes
+        return operand.value if self.micro.depth == 1 else narrow_value(operand)
 
     def left(self, batch: Dim, row: Dim, k: Sequence[Dim]) -> Expr:
         number = self._number(self.form.left)
@@ -173,7 +192,8 @@ class Product:
             reads: dict[Expr, Expr] = {}
             for part, buffer in self.packed.items():
                 steps = (0 if size == 1 else step for step, size in zip(k, buffer.shape[2:], strict=False))
-                reads[part] = buffer[table, panel, *steps, column * self.micro.depth + within]
+                is_shared = buffer.shape[-1] == self.tile.width  # by the terms of a word
+                reads[part] = buffer[table, panel, *steps, column if is_shared else column * self.micro.depth + within]
             point = {self.g: batch, self.n: panel * self.tile.width + column, **at}
             return substitute(replace_nodes(whole, reads), point)
 
@@ -188,6 +208,9 @@ class Product:
 def _arrange(tables: int, depth: int, values: Array, packed: Array) -> None:
     """From (*tables, *sum, column) to (table, panel, *sum in words, column within the panel, term within the word)."""
     width = packed.shape[-1] // depth
+    if depth > 1 and values.strides[-2] == values.itemsize:  # whole words move several times as fast
+        whole_word = np.dtype(f"i{depth * values.itemsize}")
+        values, packed, depth = values.swapaxes(-1, -2).view(whole_word).swapaxes(-1, -2), packed.view(whole_word), 1
     words = values.reshape(*values.shape[:-2], -1, depth, values.shape[-1])
     panels = packed.reshape(*values.shape[:tables], *packed.shape[1:-1], width, depth).swapaxes(-1, -2)
     panels = np.moveaxis(panels, tables, -2)

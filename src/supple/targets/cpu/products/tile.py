@@ -40,7 +40,8 @@ class Tile:
         def shaped(vectors: int) -> Tile:
             # Registers hold the tile, a row of the right operand and a word of the left.
             height = min((cpu.registers - vectors - 1 - micro.spare_registers) // vectors, _TALLEST)
-            return Tile(micro, height, vectors * lanes, 4 if height * vectors <= 12 else 2)
+            unroll = 1 if micro.spare_registers and micro.depth > 1 else 4 if height * vectors <= 12 else 2
+            return Tile(micro, height, vectors * lanes, micro.run.steps if micro.run else unroll)
 
         def time(tile: Tile) -> float:
             height, vectors = min(tile.height, guess(rows)), tile.width // lanes
@@ -78,6 +79,8 @@ class RowTiles:
         if isinstance(self.rows, int) and isinstance(self.count, int):
             heights = [height for height in heights if abs(height * self.count - self.rows) < self.count]
         tallest, unroll = self.tile.height, self.tile.unroll
+        if self.tile.micro.run:
+            return [replace(self.tile, height=height) for height in heights]
         return [
             replace(self.tile, height=height, unroll=8, chains=4 // height)
             if height <= 2 and tallest >= 4
@@ -131,28 +134,38 @@ def multiply(
 
     `each_turn` is told the first step and the number of steps of each turn of the loop, and may prefetch.
     """
-    sums = loops.allocate("tile", (tile.chains, tile.height, tile.width), tile.micro.sums)
-    *outer_depth, inner = depth
+    micro, (*outer_depth, inner) = tile.micro, depth
+    run = micro.run if micro.run and micro.run.steps > 1 else None
+    # With runs, the registers hold the narrow sums.
+    sums = loops.allocate("tile", (tile.chains, tile.height, tile.width), micro.sums, "thread" if run else "local")
 
-    def step(k: Sequence[Dim], chain: Dim) -> None:
-        factors = loops.allocate("factors", (tile.width,), tile.micro.sums)
+    def clear(buffer: Buffer) -> Buffer:
+        with loops.loop("chain", tile.chains, "unrolled") as chain, tile_elements(loops, tile.height, tile.width) as at:
+            loops.store(buffer, (chain, *at), 0)
+        return buffer
+
+    def step(into: Buffer, k: Sequence[Dim], chain: Dim) -> None:
+        factors = loops.allocate("factors", (tile.width,), micro.sums)
         with loops.loop("c", tile.width, "vectorized") as column:
             loops.store(factors, column, right(k, column))
         with tile_elements(loops, tile.height, tile.width) as (row, column):
             at = chain, row, column
-            loops.store(sums, at, tile.micro.step(left(row, k), factors[column], sums[at]))
+            loops.store(into, at, (run or micro).step(left(row, k), factors[column], into[at]))
 
-    with loops.loop("chain", tile.chains, "unrolled") as chain, tile_elements(loops, tile.height, tile.width) as at:
-        loops.store(sums, (chain, *at), 0)
+    clear(sums)
     with loops.grid("k", outer_depth) as outer:
         group = inner if isinstance(inner, int) and 0 < inner < 2 * tile.unroll else tile.unroll
         with loops.loop("k", inner // group) as turn:
             if each_turn:
                 each_turn(arith.ravel((*outer, turn * group), depth), group)
+            running = clear(loops.allocate("halves", sums.shape, micro.sums)) if run else sums
             with loops.loop("u", group, "unrolled") as within:
-                step((*outer, turn * group + within), within % tile.chains)
-        with loops.loop("k", inner % group) as rest:
-            step((*outer, inner // group * group + rest), 0)
+                step(running, (*outer, turn * group + within), within % tile.chains)
+            if run:
+                with tile_elements(loops, tile.height, tile.width) as at:
+                    loops.store(sums, (0, *at), run.flush(running[0, *at], sums[0, *at]))
+        with loops.loop("k", 0 if run else inner % group) as rest:  # runs divide the sum
+            step(sums, (*outer, inner // group * group + rest), 0)
     with tile_elements(loops, tile.height, tile.width) as at:
         parts: list[Expr] = [sums[chain, *at] for chain in range(tile.chains)]
         write(*at, reduce(Expr.__add__, parts))

@@ -145,6 +145,7 @@ def test_a_question_that_changes_nothing_needs_no_second_graph():
 @torch.no_grad()
 def test_ordinary_models_run_one_token_in_one_graph(name):
     model, ids = FAMILIES[name].small(), torch.randint(3, 90, (2, 5))
-    module = supple.from_torch(model, (ids,), dynamic_shapes=({0: Dim("batch"), 1: Dim("length", max=16)},))
+    module = supple.from_torch(model, (ids, ids > 0), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},) * 2)
     assert has_one_graph(module)
-    assert_matches(next(iter(supple.compile(module)(ids[:1, :1]).values())), model(ids[:1, :1])[0])
+    token = ids[:1, :1], ids[:1, :1] > 0
+    assert_matches(next(iter(supple.compile(module)(*token).values())), model(*token)[0])

@@ -222,6 +222,19 @@ def test_state_in_a_closure_is_refused():
         supple.compile(function, (torch.ones(3),))
 
 
+def test_state_in_a_class_is_refused():
+    class Counted(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            Counted.calls += 1
+            return x * self.calls
+
+    with pytest.raises(supple.SuppleError, match=r"state in Counted\.calls"):
+        supple.compile(nn.Sequential(Counted()), (ZEROS,))
+    assert Counted.calls == 0
+
+
 def test_a_branch_on_a_changing_tensor_is_refused():
     def step(self, x):
         self.count = self.count + 1

@@ -53,11 +53,13 @@ class Assumption:
         return not any(all(holds(condition, point) for condition in conditions) for conditions in alternatives)
 
 
-def excused(answers: Answers, example: Point, repeat: Callable[[Point], Answers | None]) -> list[Assumption]:
+def excused(asked: Answers, environment: ShapeEnv, repeat: Callable[[Point], Answers | None]) -> list[Assumption]:
     """`repeat` gives the answers of a run at some sizes, if it does what the traced run did.
 
     Only a few small sizes are tried, but each excuse holds wherever the model would get the same answers.
     """
+    example = environment.backed_var_to_val
+    answers = {_current(condition, environment): location for condition, location in reversed(asked.items())}
     symbols = sorted({symbol for condition in answers for symbol in condition.free_symbols}, key=str)
     choices = ((example[symbol], *map(sympy.Integer, _SMALL_SIZES)) for symbol in symbols)
     points: dict[tuple[bool, ...], Point] = {}
@@ -71,7 +73,7 @@ def excused(answers: Answers, example: Point, repeat: Callable[[Point], Answers 
     runs = [(point, list(found)) for point in others[:_MOST_RUNS] if (found := repeat(point)) is not None]
     return [
         Assumption(condition, location, [found for point, found in runs if not holds(condition, point)])
-        for condition, location in answers.items()
+        for condition, location in reversed(answers.items())
     ]
 
 
@@ -83,16 +85,18 @@ def assumed_by_calls(module: GraphModule, example: Point) -> Iterator[Assumption
                 yield Assumption(as_at(condition, example), location_of(node))
 
 
+def _current(condition: Condition, environment: ShapeEnv) -> Condition:
+    """PyTorch may have found two symbols to be one since it was written."""
+    if condition.is_Relational:
+        return compare(environment.replace(condition.lhs), condition.rel_op, environment.replace(condition.rhs))
+    return environment.replace(condition)
+
+
 def require(scalars: Scalars, environment: ShapeEnv, assumption: Assumption) -> None:
-    def current(condition: Condition) -> Condition:  # PyTorch may since have found two symbols to be one
-        if condition.is_Relational:
-            return compare(environment.replace(condition.lhs), condition.rel_op, environment.replace(condition.rhs))
-        return environment.replace(condition)
-
     def truth(conditions: Sequence[Condition]) -> Dim:
-        return reduce(arith.minimum, [1, *(scalars.dim(current(condition)) for condition in conditions)])
+        return reduce(arith.minimum, [1, *(scalars.dim(_current(x, environment)) for x in conditions)])
 
-    condition = current(assumption.condition)
+    condition = _current(assumption.condition, environment)
     if not scalars.is_known(condition):
         return
     message = f"the traced graph holds only where {scalars.describe(condition)}"

@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -18,12 +18,13 @@ from supple.frontends.torch.locations import is_machinery
 
 _ABSENT = object()
 _LEAVES = (int, float, str, torch.Tensor, type(None))
+_DATA = (*_LEAVES, list, dict, deque)
 _MEMBERS = ("_modules", "_parameters", "_buffers")
 
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A key of a dict, a cell of a closure, or a whole sequence, whose value is then a tuple."""
+    """A key of a dict, an attribute of a class, a cell of a closure, or a whole sequence, whose value is then a tuple."""
 
     name: str
     holder: Any
@@ -32,6 +33,8 @@ class Slot:
     def get(self) -> Any:
         if isinstance(self.holder, dict):
             return dict.get(self.holder, self.key, _ABSENT)
+        if isinstance(self.holder, type):
+            return vars(self.holder).get(self.key, _ABSENT)
         if not isinstance(self.holder, CellType):
             return tuple(self.holder)
         with contextlib.suppress(ValueError):  # it is empty
@@ -44,6 +47,8 @@ class Slot:
                 del self.holder[self.key]
             case dict():
                 self.holder[self.key] = value
+            case type():
+                setattr(self.holder, self.key, value)
             case CellType() if value is _ABSENT:
                 del self.holder.cell_contents
             case CellType():
@@ -61,7 +66,10 @@ class Snapshot:
         self._tables: list[tuple[dict[Any, Any], dict[Any, Any], Callable[[Any], str]]] = []
         while isinstance(root, functools.partial):
             root = root.func
-        pending, seen = deque([("", root), *self._variables(root)]), set[int]()
+        pending, seen = (
+            deque([("", root), *self._note(() if isinstance(root, torch.nn.Module) else _variables(root))]),
+            set[int](),
+        )
         while pending:
             name, value = pending.popleft()
             if not isinstance(value, _LEAVES) and id(value) not in seen:
@@ -80,21 +88,24 @@ class Snapshot:
             yield name, value.__self__
         elif has_attributes(value):
             yield from self._table(vars(value), _attribute(name))
+            if isinstance(value, torch.nn.Module):
+                yield type(value).__name__, type(value)
+        elif (
+            isinstance(value, type) and issubclass(value, torch.nn.Module) and not value.__module__.startswith("torch.")
+        ):
+            shared = (Slot(f"{name}.{key}", value, key) for key in vars(value) if not key.startswith("__"))
+            yield from self._note(
+                slot for slot in (*shared, *_variables(value.forward)) if isinstance(slot.get(), _DATA)
+            )
 
     def _table(self, table: dict[Any, Any], name: Callable[[Any], str]) -> Iterator[tuple[str, Any]]:
         self._tables.append((table, copy := dict(table), name))
         return ((name(key), value) for key, value in copy.items() if not isinstance(value, _LEAVES))
 
-    def _variables(self, model: Any) -> Iterator[tuple[str, Any]]:
-        """Those of the outermost function only. The ones that it calls lead into every library."""
-        function = inspect.unwrap(model.forward if isinstance(model, torch.nn.Module) else model)
-        function = getattr(function, "__func__", function)
-        if isinstance(function, FunctionType) and not is_machinery(code := function.__code__):
-            cells = map(Slot, code.co_freevars, function.__closure__ or ())
-            names = (Slot(name, function.__globals__, name) for name in code.co_names if name in function.__globals__)
-            for slot in (*cells, *names):
-                self._slots[slot] = value = slot.get()
-                yield slot.name, value
+    def _note(self, slots: Iterable[Slot]) -> Iterator[tuple[str, Any]]:
+        for slot in slots:
+            self._slots[slot] = value = slot.get()
+            yield slot.name, value
 
     def items(self) -> Iterator[tuple[Slot, Any]]:
         yield from self._slots.items()
@@ -121,6 +132,14 @@ class Snapshot:
                 yield slot.name, value
             elif isinstance(value, tuple):
                 yield from ((f"{slot.name}[{at}]", x) for at, x in enumerate(value) if isinstance(x, torch.Tensor))
+
+
+def _variables(function: Any) -> Iterator[Slot]:
+    """Those that it names itself. The functions that it calls lead into every library."""
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    if isinstance(function, FunctionType) and not is_machinery(code := function.__code__):
+        yield from map(Slot, code.co_freevars, function.__closure__ or ())
+        yield from (Slot(name, function.__globals__, name) for name in code.co_names if name in function.__globals__)
 
 
 def _attribute(owner: str) -> Callable[[Any], str]:

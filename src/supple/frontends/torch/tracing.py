@@ -112,7 +112,7 @@ def _call(model: Callable[..., Any], args: Any, kwargs: dict[str, Any], assumpti
         with disable_proxy_modes_tracing():
             with questions.listening() as later:
                 check_second_call(model, state, recording, (args, kwargs), repeats)
-            assumptions += excused(later | answers, questions.example, repeat_at)
+            assumptions += excused(later | answers, questions.environment, repeat_at)
     finally:
         state.restore()
     return with_writes(recording.result, replaced) if replaced else recording.result

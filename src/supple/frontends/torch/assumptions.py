@@ -33,7 +33,7 @@ from supple.ops.slicing import clamped
 aten = torch.ops.aten
 
 _SMALL_SIZES = (1, 0, 2, 3)
-_MOST_POINTS = 625
+_MOST_POINTS = 400
 _MOST_RUNS = 12
 
 
@@ -60,21 +60,34 @@ def excused(asked: Answers, environment: ShapeEnv, repeat: Callable[[Point], Ans
     """
     example = environment.backed_var_to_val
     answers = {_current(condition, environment): location for condition, location in reversed(asked.items())}
-    symbols = sorted({symbol for condition in answers for symbol in condition.free_symbols}, key=str)
-    choices = ((example[symbol], *map(sympy.Integer, _SMALL_SIZES)) for symbol in symbols)
+    symbols, allows = related({x for condition in answers for x in condition.free_symbols}, environment)
+    changes = (
+        dict(zip(chosen, map(sympy.Integer, sizes), strict=True))
+        for count in range(1, len(symbols) + 1)
+        for chosen in itertools.combinations(symbols, count)
+        for sizes in itertools.product(_SMALL_SIZES, repeat=count)
+    )
     points: dict[tuple[bool, ...], Point] = {}
-    for sizes in itertools.islice(itertools.product(*choices), _MOST_POINTS):
-        point = {**example, **dict(zip(symbols, sizes, strict=True))}
-        try:
-            points.setdefault(tuple(holds(condition, point) for condition in answers), point)
-        except ZeroDivisionError:
-            continue
-    others = sorted((point for truths, point in points.items() if not all(truths)), key=lambda x: 0 in x.values())
+    for change in (*itertools.islice(changes, _MOST_POINTS), dict.fromkeys(symbols, sympy.Integer(1))):
+        point = {**example, **change}
+        truths = tuple(holds(condition, point) for condition in answers)
+        if not all(truths) and truths not in points and allows(point):
+            points[truths] = point
+    others = sorted(points.values(), key=lambda point: 0 in point.values())
     runs = [(point, list(found)) for point in others[:_MOST_RUNS] if (found := repeat(point)) is not None]
     return [
         Assumption(condition, location, [found for point, found in runs if not holds(condition, point)])
         for condition, location in reversed(answers.items())
     ]
+
+
+def related(symbols: set[Any], environment: ShapeEnv) -> tuple[list[Any], Callable[[Point], bool]]:
+    """These symbols with those that a guard ties to them, and a test of whether such guards allow some sizes."""
+    conditions = (_current(guard.condition, environment) for guard in _kept(environment.guards))
+    known = environment.backed_var_to_val.keys()
+    guards = [x for x in dict.fromkeys(conditions) if x.free_symbols & symbols and x.free_symbols <= known]
+    every = sorted(symbols.union(*(guard.free_symbols for guard in guards)), key=str)
+    return every, lambda point: all(holds(guard, point) for guard in guards)
 
 
 def assumed_by_calls(module: GraphModule, example: Point) -> Iterator[Assumption]:
@@ -141,14 +154,8 @@ def checking_guards(scalars: Scalars, environment: ShapeEnv) -> Iterator[None]:
     """Checks the guards of the export at once, and afterwards those that decompositions add within this block."""
 
     def check(guards: Sequence[Any]) -> None:
-        for guard in guards:
-            frame = guard.sloc.framework_loc
-            if not is_torch_file(getattr(frame, "filename", "torch/")):
-                require(
-                    scalars, environment, Assumption(guard.expr, Location(frame.filename, frame.lineno, frame.name))
-                )
-            elif not _is_about_layout(guard.expr, getattr(frame, "name", "")):
-                require(scalars, environment, Assumption(guard.expr))
+        for assumption in _kept(guards):
+            require(scalars, environment, assumption)
 
     count = len(environment.guards)
     check(environment.guards)
@@ -158,6 +165,15 @@ def checking_guards(scalars: Scalars, environment: ShapeEnv) -> Iterator[None]:
     finally:
         environment.frozen = frozen
     check(environment.guards[count:])
+
+
+def _kept(guards: Sequence[Any]) -> Iterator[Assumption]:
+    for guard in guards:
+        frame = guard.sloc.framework_loc
+        if not is_torch_file(getattr(frame, "filename", "torch/")):
+            yield Assumption(guard.expr, Location(frame.filename, frame.lineno, frame.name))
+        elif not _is_about_layout(guard.expr, getattr(frame, "name", "")):
+            yield Assumption(guard.expr)
 
 
 def _is_about_layout(condition: Condition, function: str) -> bool:

@@ -24,7 +24,7 @@ _MEMBERS = ("_modules", "_parameters", "_buffers")
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A key of a dict, an attribute of a class, a cell of a closure, or a whole sequence, whose value is then a tuple."""
+    """A key of a dict, an attribute of a class, a cell, or a whole sequence, whose value is then a tuple."""
 
     name: str
     holder: Any

@@ -54,7 +54,10 @@ def compare(left: Any, relation: str, right: Any) -> Condition:
 
 
 def holds(condition: Condition, point: Point) -> bool:
-    return bool(condition.xreplace(point))
+    try:
+        return bool(condition.xreplace(point))
+    except ZeroDivisionError:
+        return False
 
 
 def as_at(condition: Condition, point: Point) -> Condition:

@@ -97,13 +97,14 @@ class Variants:
         """For each least set of sizes that breaks an assumption by being 1: whether they are, and its graph."""
         environment, example = graph.tracer.environment, graph.example
         asked = {environment.replace(x) for assumption in graph.assumptions for x in assumption.symbols}
-        sizes = [x for x in sorted(asked, key=str) if x.is_Symbol and scalars.is_known(x)]
-        sizes = [x for x in sizes if self.lowest.get(str(scalars.dim(x)), 0) <= 1][:_MOST_SIZES]
+        sizes, allows = assumptions.related({x for x in asked if x.is_Symbol}, environment)
+        sizes = [x for x in sizes if scalars.is_known(x) and self.lowest.get(str(scalars.dim(x)), 0) <= 1][:_MOST_SIZES]
         broken: list[set[Any]] = []
         for ones in (set(x) for count in range(len(sizes)) for x in itertools.combinations(sizes, count + 1)):
             fixed = dict.fromkeys(ones, sympy.Integer(1))
             point = {x: environment.replace(x).xreplace(fixed).xreplace(example) for x in example}
-            if not any(x <= ones for x in broken) and any(x.fails_at(point) for x in graph.assumptions):
+            is_new = not any(x <= ones for x in broken)
+            if is_new and any(x.fails_at(point) for x in graph.assumptions) and allows(point):
                 broken.append(ones)
                 if variant := self._traced_with(graph, fixed):
                     yield scalars.dim(sympy.And(*(sympy.Eq(x, 1) for x in ones))), variant

@@ -143,6 +143,12 @@ def test_a_saved_or_copied_executable_goes_on_from_its_state(mode, tmp_path):
         assert [other(x)[0], other(x=x)[0], x[0]] == [5, 9, 4]
 
 
+def test_c_export_refuses_state(tmp_path):
+    module = supple.from_torch(Model(running, buffer=ZEROS), (ZEROS,))
+    with pytest.raises(supple.SuppleError, match="writes to buffer"):
+        supple.export_c(supple.compile(module), tmp_path / "model.o")
+
+
 def test_writes_to_arguments():
     def function(x, y):
         before = x.clone()

@@ -205,7 +205,8 @@ def count_grams(
             continue
         for gap in range(1, 2 if size == 1 else max_skip_count + 2):
             span = arith.maximum(length - (size - 1) * gap, 0)
-            prefixes, found = np.zeros(len(grams), np.int64), ops.zeros((), "int64")
+            prefixes = np.zeros(len(grams), np.int64)
+            found: Expr = ops.zeros((), "int64")
             for at in range(size):
                 pairs, prefixes = np.unique(prefixes * (len(items) + 1) + grams[:, at], return_inverse=True)
                 following = ops.narrow(tokens, 1, arith.minimum(at * gap, length - span), span)

@@ -27,7 +27,7 @@ _FRACTION_BITS = {"float64": 53, "float32": 24}
 
 def _key(scope: Scope, seed: float | None) -> Expr:
     word = zlib.crc32(scope.names.fresh("draw").encode()) if seed is None else np.float32(seed).view(np.uint32)
-    base = ops.from_scalar(scope.entropy, "int64") if seed is None else Constant.snapshot(0, "int64")
+    base: Expr = ops.from_scalar(scope.entropy, "int64") if seed is None else Constant.snapshot(0, "int64")
     return scope.bind(reduce(hashed, [Constant.snapshot(word, "int64"), *scope.iterations], base))
 
 

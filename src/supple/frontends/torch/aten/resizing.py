@@ -7,7 +7,7 @@ or doubles its size. It serves small 2-d images, images with many channels last,
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -118,7 +118,7 @@ def _interpolation(names: str, **options: Any) -> None:
     @converts(*named(names))
     def interpolate(call: Context, x: Expr, size: Sequence[Dim] | None, align_corners: bool, *scales: Any) -> Expr:
         mode = "align_corners" if align_corners else "half_pixel"
-        resize = OPERATORS[f"image.resize{len(call.shape) - 2}d"]
+        resize: Callable[..., Expr] = OPERATORS[f"image.resize{len(call.shape) - 2}d"]
         return resize(x, call.shape[2:], scales=_ratios(call, scales), coordinate_transformation_mode=mode, **options)
 
 

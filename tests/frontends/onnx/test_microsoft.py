@@ -111,6 +111,17 @@ ROWS = [
     ),
     grouped("grouped queries", "do_rotary = 1, local_window_size = 3"),
     grouped("grouped queries with sinks", "softcap = 2.0, scale = 0.2", ', "", "", sinks'),
+    case(
+        "quantised embeddings",
+        "int32[n, t] ids",
+        'y1, y2 = ms.QEmbedLayerNormalization(ids, "", words, places, "", g, g, ids, s, s, "", s, s, z, z, "", z, z)',
+        [[KEPT]],
+        words=codes(2, 8),
+        places=codes(6, 8),
+        g=codes(8),
+        s=np.float32(0.01),
+        z=np.uint8(100),
+    ),
     narrow(4, None),
     narrow(4, "packed"),
     narrow(4, "float"),
@@ -120,10 +131,12 @@ ROWS = [
         "tables of 4 bits",
         "int64[n] at",
         """y1 = ms.GatherBlockQuantized<block_size = 16>(bytes, at, s, z)
-        y2 = ms.GatherBlockQuantized<block_size = 16>(bytes, at, s)
+        tied = Reshape(blocks, flat)  y2 = ms.GatherBlockQuantized<block_size = 16>(tied, at, s)
         y3 = ms.GatherBlockQuantized<block_size = 16>(nibbles, at, s, offsets)""",
         [[ints([3, 0, -1])]],
         bytes=codes(4, 24),
+        blocks=codes(4, 3, 8),
+        flat=ints([4, 24]),
         z=codes(4, 2),
         s=floats(4, 3),
         nibbles=(codes(4, 48, dtype=np.int8, high=16) - 8).astype(ml_dtypes.int4),

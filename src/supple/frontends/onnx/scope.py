@@ -92,7 +92,7 @@ class Scope:
         if isinstance(value, Tuple):
             return Tuple(tuple(map(self.bind, value.fields)))
         atom = value if is_symbolic(value) else self.bindings.atom(value)
-        if isinstance(value, Call) and value.op in (ops.equal, ops.full):
+        if isinstance(value, Call) and value.op in (ops.equal, ops.full, ops.reshape):
             self._definitions[atom] = value
         return atom
 
@@ -164,6 +164,12 @@ class Scope:
         """The number that is all of a tensor's elements, if it was made so."""
         value = self._definitions.get(x, x)
         return number(value.args[0]) if isinstance(value, Call) and value.op is ops.full else None
+
+    def unreshaped(self, x: Expr) -> Expr:
+        """The tensor that has the elements of `x` in their order, before any reshapes."""
+        while isinstance(value := self._definitions.get(x), Call) and value.op is ops.reshape:
+            x = value.args[0]
+        return x
 
     def _broadcast_size(self, sizes: Sequence[Dim]) -> Dim:
         """What sizes broadcast to. Each different symbolic one may turn out to be 1."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from supple import ops
+from supple import arith, ops
 from supple.errors import UnsupportedError
 from supple.frontends.onnx.coded import Nibbles
 from supple.frontends.onnx.convert import Node, extends
@@ -42,10 +42,11 @@ def narrow_matmul(
     block_size: int,
     accuracy_level: int = 0,
     bits: int = 4,
+    weight_prepacked: int = 0,
 ) -> Expr:
     """`accuracy_level` allows `x` to be rounded, and does not ask for it."""
-    if groups is not None:
-        raise UnsupportedError("Supple does not support MatMulNBits with g_idx")
+    if groups is not None or weight_prepacked:
+        raise UnsupportedError("Supple does not support MatMulNBits with g_idx, or with weights packed for CUDA")
     node.scope.check(shape_of(x)[-1], "==", K, f"MatMulNBits: the rows must have {K} elements")
     blocks, middle = -(-K // validate.integer(block_size, "block_size", 1)), 1 << bits - 1
     codes = (_fields(weight, "the weight", bits, (N, blocks, block_size)) - np.uint8(middle)).view(np.int8)
@@ -83,7 +84,8 @@ def narrow_gather(
     if isinstance(table, Nibbles):
         codes, middle = table.codes, zeros.codes if isinstance(zeros, Nibbles) else None
     else:
-        packed = stored(table, "the table").shape
+        # A table that is tied to the output layer is a reshape of that layer's weight.
+        packed, table = [arith.evaluate(size, {}) for size in shape_of(table)], node.scope.unreshaped(table)
         codes = Constant(_fields(table, "the table", bits, (*packed[:-1], packed[-1] * 8 // bits)))
         points = (*packed[:-1], -(-packed[-1] * 8 // bits // block_size))
         middle = (

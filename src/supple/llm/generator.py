@@ -131,7 +131,7 @@ class Generator:
             ended = np.zeros((len(order), 1), np.bool_)
             for _ in range(new):
                 latest = [session.step(choose, tokens) for session, tokens in zip(sessions, latest, strict=True)]
-                tokens = np.concatenate(latest)[order]
+                tokens = np.concatenate(latest)[order] if latest[1:] else latest[0]
                 # A row that has ended goes on unseen, since the pad token may have no embedding.
                 yield np.where(ended, self._pad, tokens)
                 ended |= (tokens == self._ends).any(1, keepdims=True)

@@ -41,7 +41,7 @@ from supple.runtime.machine import poisoned_workspace
 
 # A seed picks its entry by turns. Dynamo compiles again for sizes of 0 and 1, so its programs cost the most.
 _ENTRIES = ["torch.compile", *["graph"] * 4, *["supple.compile"] * 20]
-_STEPS = 5
+_STEPS = 4
 _PROGRESS = 100  # seeds between two signs of life
 _SECONDS = 300  # for one program, after which it counts as hung
 

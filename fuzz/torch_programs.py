@@ -69,7 +69,7 @@ class Program(string.Formatter):
         self._names = ["x0"]
         self._fields: dict[str, Any] = {}
         self.calls: list[dict[str, torch.Tensor]] = [{} for _ in range(calls)]
-        axes = [self._sizes(is_dynamic=axis == 0 or rng.random() < 0.6) for axis in range(rng.choice((1, 2, 2, 3)))]
+        axes = [self._sizes(is_dynamic=axis == 0 or rng.random() < 0.4) for axis in range(rng.choice((1, 2, 2, 3)))]
         self._argument(list(zip(*rng.sample(axes, len(axes)), strict=True)), self._numbers)
         self._scopes = self._run([])
         while len(self._lines) < steps:

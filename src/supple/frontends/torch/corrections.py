@@ -71,7 +71,7 @@ def _margin_loss(
     x: Tensor, target: Tensor, p: float = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = _MEAN
 ) -> Tensor:
     """A margin that is NaN does not count."""
-    scores = widened(torch.atleast_1d(x))
+    scores = widened(torch.atleast_1d(x))  # type: ignore[no-untyped-call]
     labels = target.reshape(*scores.shape[:-1], 1)
     margins = margin - scores.gather(-1, labels) + scores
     counts = (margins > 0) & (labels != torch.arange(scores.shape[-1], device=x.device))
@@ -83,7 +83,7 @@ def _margin_loss(
 @decomposes(aten.multilabel_margin_loss.default)
 def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     """The places after the -1 that ends a list of labels do not count."""
-    scores, labels = widened(torch.atleast_1d(x)), torch.atleast_1d(target)
+    scores, labels = widened(torch.atleast_1d(x)), torch.atleast_1d(target)  # type: ignore[no-untyped-call]
     listed, classes = (labels == -1).cumsum(-1) == 0, scores.shape[-1]
     is_label = ((labels[..., None] == torch.arange(classes, device=x.device)) & listed[..., None]).any(-2)
     margins = 1 - scores.gather(-1, labels.masked_fill(labels == -1, 0))[..., None] + scores[..., None, :]

@@ -5,10 +5,11 @@ VENV ?= .venv
 LOWEST_VENV ?= build/lowest-venv
 # Calls for each operator and dtype in `make conformance`. 0 runs them all, which takes about 20 minutes on 2 cores.
 SAMPLES ?= 0
-# The tests that meet a dependency, less the longest.
+# The tests that meet a dependency, less the longest, and those whose models only a newer onnx can build.
 LOWEST_TESTS ?= tests/cli tests/frontends/onnx tests/llm/test_generator.py tests/native tests/runtime \
 	$(addprefix tests/frontends/torch/test_,aten.py backend.py control_flow.py export.py freeze.py gradients.py layers.py) \
-	$(addprefix tests/targets/gpu/test_,cuda_host.py devices.py) $(addprefix tests/test_,cache.py loading.py readme.py)
+	$(addprefix tests/targets/gpu/test_,cuda_host.py devices.py) $(addprefix tests/test_,cache.py loading.py readme.py) \
+	--ignore tests/frontends/onnx/test_microsoft.py
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 

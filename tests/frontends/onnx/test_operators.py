@@ -194,7 +194,7 @@ ROWS = [
     row(
         "spectrogram",
         "float[n, t] x",
-        'y1 = STFT(x, hop, "", frame)  y2 = MelWeightMatrix(hop, frame, rate, low, high)',
+        "y1 = STFT(x, hop, , frame)  y2 = MelWeightMatrix(hop, frame, rate, low, high)",
         [[floats(2, 40)]],
         hop=ints(5),
         frame=ints(16),

@@ -44,6 +44,9 @@ def test_the_inference_path_of_transformer_layers(norm_first):
 def test_experts_with_an_empty_group():
     import transformers.integrations.moe  # noqa: F401 (it defines the operator)
 
+    if not hasattr(torch.ops.transformers, "grouped_mm_fallback"):
+        pytest.skip("needs a newer transformers")
+
     def function(x, weights, choices):
         ends = choices.float().histc(3, 0, 2).cumsum(0, dtype=torch.int32)
         return torch.ops.transformers.grouped_mm_fallback(x, weights, ends)

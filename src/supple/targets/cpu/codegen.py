@@ -128,7 +128,7 @@ class _Plan:
 
 def _offsets(types: Sequence[Type]) -> list[int]:
     """Where values lie in an array of words, in bytes, and then its size."""
-    return [0, *accumulate(arith.round_up(-(-x.bits * x.lanes // 8), abi.WORD) for x in types)]
+    return [0, *accumulate(-(-x.bits * x.lanes // I64.bits) * abi.WORD for x in types)]
 
 
 def _unpack(f: Function, words: Value, types: Sequence[Type]) -> list[Value]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.frontends.onnx.harness import assert_agrees, floats, model_of
+from tests.frontends.onnx.harness import assert_agrees, floats, graph_of, ints, model_of
 
 OUTLIERS = (floats(3, 8) + np.eye(3, 8) * 700).astype(np.float16)
 GRAPHS = {
@@ -37,3 +37,11 @@ def test_a_result_keeps_a_type_of_its_own():
         over = IsInf(p)
     }""")
     assert_agrees(model, [OUTLIERS, OUTLIERS[0]], tolerance=2e-3)
+
+
+def test_weights_stay_narrow():
+    weights = {name: floats(*shape).astype(np.float16) for name, shape in (("table", (900, 64)), ("w", (64, 640)))}
+    model = graph_of("int64[2] at", "rows = Gather(table, at)  y = MatMul(rows, w)", **weights)
+    executable = assert_agrees(model, [ints([5, 899])], tolerance=2e-3)
+    held = sum(x.nbytes for x in executable.constants if isinstance(x, np.ndarray)) + executable.stats.workspace_bytes
+    assert held < 1.2 * sum(x.nbytes for x in weights.values())

@@ -57,8 +57,8 @@ ROWS = [
     case(
         "norms",
         TOKENS,
-        """y1, "", "", y2 = ms.SkipLayerNormalization<epsilon = 0.1>(x, x, g, b, g)
-        y3, "", "", y4 = ms.SkipSimplifiedLayerNormalization(x, y1, g, b)
+        """y1, m1, v1, y2 = ms.SkipLayerNormalization<epsilon = 0.1>(x, x, g, b, g)
+        y3, m3, v3, y4 = ms.SkipSimplifiedLayerNormalization(x, y1, g, b)
         y5 = LayerNormalization(x, g, b)  y6 = SimplifiedLayerNormalization<epsilon = 0.5>(x, g)""",
         CALLS,
         **NORM,

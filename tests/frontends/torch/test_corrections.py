@@ -1,5 +1,6 @@
 """Operators that PyTorch traces otherwise than it runs them."""
 
+import contextlib
 import math
 
 import pytest
@@ -62,3 +63,30 @@ def test_margin_losses(entry):
 def test_a_mask_may_be_larger_than_what_it_selects_from(entry):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         check(entry, lambda x, mask: x.masked_select(mask)[2:], torch.randn(3), torch.rand(4, 3) < 0.9)
+
+
+@pytest.mark.parametrize("entry", [lambda f, *args: compiled(f), exported])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_through_windows_leaves_the_rest(entry, mode):
+    def function(x):
+        y, z = x + 1, x + 2
+        y.unfold(0, 2, 2).mul_(2)
+        z[1:].unfold(-1, 2, 3).zero_()
+        z.unfold(0, 2, 3).add_(1)
+        return y, z, x.unfold(1, 3, 1) + 1
+
+    with mode():
+        check(entry, function, torch.randn(5, 9))
+
+
+def test_a_size_that_is_one_only_if_another_is_at_least_two_is_checked():
+    def function(x):
+        half = (x + 1).narrow(1, 0, x.shape[1] // 2)
+        half[1::2] = 2
+        return half
+
+    x = torch.randn(2, 3)
+    executable = supple.compile(function, (x,), dynamic_shapes=(dict.fromkeys((0, 1), torch.export.Dim.AUTO),))
+    assert_matches(executable(x), function(x))
+    with contextlib.suppress(supple.SuppleError):
+        assert_matches(executable(x[:, :1]), function(x[:, :1]))

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch._subclasses.fake_impls import op_implementations_dict
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from supple.frontends.torch.decompose import decomposes
 from supple.frontends.torch.tensors import widened
@@ -52,6 +53,7 @@ def eager_formulas() -> Iterator[None]:
     """For use under Dynamo's lock, which keeps other threads from tracing."""
     with (
         traced_as(aten.dropout.default, _dropout),
+        traced_as(aten.unfold.default, _windows),
         traced_as(aten.multi_margin_loss.default, _margin_loss),
         traced_as(aten.multilabel_margin_loss.default, _multilabel_margin_loss),
     ):
@@ -64,6 +66,21 @@ def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     if not train or p == 0:
         return x.clone()
     return x * 0 if p == 1 else torch.native_dropout(x, p, train)[0]
+
+
+def _windows(x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    """PyTorch turns a write through `unfold` into a sum of the windows, which zeroes all that lies outside them."""
+    if not x.ndim or not size or step < size:  # it refuses a write to windows that overlap
+        with traced_as(aten.unfold.default, None):
+            return x.unfold(axis, size, step)
+    axis, shape, strides = axis % x.ndim, list(x.shape), list(x.stride())
+    torch._check(shape[axis] >= size)  # type: ignore[no-untyped-call]
+    shape[axis] = (shape[axis] - size) // step + 1
+    if step == size or statically_known_true(shape[axis] * step <= x.shape[axis]):
+        steps = x.narrow(axis, 0, shape[axis] * step).view(*shape[: axis + 1], step, *shape[axis + 1 :])
+        return steps.movedim(axis + 1, -1)[..., :size]
+    strides[axis] *= step
+    return x.as_strided([*shape, size], [*strides, x.stride(axis)])
 
 
 @decomposes(aten.multi_margin_loss.default)

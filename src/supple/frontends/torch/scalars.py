@@ -129,6 +129,9 @@ class Scalars:
         expr = expression(x)
         # A guard may fix `n // 6` to 1 while `n` stays symbolic, and only a size that is written as 1 broadcasts.
         if isinstance(x, torch.SymInt) and x.node.hint == 1 and statically_known_true(x == 1):
+            if expr.free_symbols and self.is_known(expr):  # PyTorch's proof may rest on a size being at least 2
+                self.check(self.dim(expr), "==", 1, f"the traced graph holds only where {self.describe(expr)} == 1")
+                self.known[expr] = 1
             return 1
         try:
             return self._integer(expr)

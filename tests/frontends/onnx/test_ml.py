@@ -111,6 +111,7 @@ ROWS = [
         ROWS_OF_FEATURES,
     ),
     classifier("many classes", [0, 1, 2, 1], floats(19), classlabels_strings=["a", "b", "c"], post_transform="SOFTMAX"),
+    classifier("a class without a score", [0, 2], -np.abs(floats(19)), classlabels_int64s=[5, 6, 7]),
     classifier("one probability", [0], np.abs(floats(19)) / 11, **TWO),
     classifier("one margin", [0], floats(19), base_values=[0.3], post_transform="LOGISTIC", **TWO),
 ]

@@ -129,6 +129,17 @@ def regressor(
     return cast(transformed(scores, post_transform), "float32")
 
 
+def _voted(forest: _Forest, x: Expr, attributes: Mapping[str, Any]) -> tuple[Expr, Expr]:
+    """The best class of each row, and the scores. A class that got no score has 0, but never beats one that did."""
+    is_scored, classes = ~np.isnan(forest.weights), forest.weights.shape[1]
+    if _numbers(attributes, "base_values").size or is_scored.all() or not (forest.weights <= 0).any():
+        scores = _with_base(forest.scores(x), attributes)
+        return ops.argmax(scores, 1), scores
+    both = replace(forest, weights=np.hstack([forest.weights, is_scored])).scores(x)
+    scores, votes = (ops.narrow(both, 1, start, classes) for start in (0, classes))
+    return ops.argmax(ops.where(votes > 0, scores, -math.inf), 1), scores
+
+
 @converts("ai.onnx.ml.TreeEnsembleClassifier")
 def classifier(
     node: Node,
@@ -143,8 +154,8 @@ def classifier(
     classes, scored = len(classlabels_int64s or classlabels_strings), set(tables["class_ids"])
     forest = _forest(tables, "class", classes)
     if classes != 2 or len(scored) != 1:
-        scores = _with_base(forest.scores(x), tables)
-        winners, scores = ops.argmax(scores, 1), transformed(scores, post_transform)
+        winners, scores = _voted(forest, x, tables)
+        scores = transformed(scores, post_transform)
     elif _numbers(tables, "base_values").size > 1 or post_transform not in ("NONE", "LOGISTIC"):
         raise UnsupportedError("the standard leaves open what one score means with two base values or this transform")
     else:

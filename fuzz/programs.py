@@ -1,8 +1,9 @@
 """Checks random programs against eager PyTorch: `python fuzz/programs.py [count] [first seed]`.
 
 Most go through `supple.compile`, some through `torch.compile`, and some are graphs of operators. Each is called at
-several sizes, on arguments that end at an unreadable page. A call is right, or refused with a `SuppleError`. Anything
-else is printed with its seed, which `python fuzz/programs.py 1 SEED` runs again, and makes the exit status 1.
+several sizes, or is compiled for one fixed set of them, and its arguments end at an unreadable page. A call is right,
+or refused with a `SuppleError`. Anything else is printed with its seed, which `python fuzz/programs.py 1 SEED` runs
+again, and makes the exit status 1.
 
 Programs run in child processes, so that a crash or a hang is reported in the same way.
 """
@@ -22,7 +23,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -40,7 +41,7 @@ from fuzz.torch_programs import Program
 from supple.runtime.machine import poisoned_workspace
 
 # A seed picks its entry by turns. Dynamo compiles again for sizes of 0 and 1, so its programs cost the most.
-_ENTRIES = ["torch.compile", *["graph"] * 4, *["supple.compile"] * 20]
+_ENTRIES = ["torch.compile", *["graph"] * 2, *["static"] * 8, *["supple.compile"] * 14]
 _STEPS = 4
 _PROGRESS = 100  # seeds between two signs of life
 _SECONDS = 300  # for one program, after which it counts as hung
@@ -49,13 +50,16 @@ _SECONDS = 300  # for one program, after which it counts as hung
 def check_program(seed: int, entry: str) -> list[str]:
     """For each call "right", or the reason for refusing it. Raises for any other outcome."""
     rng = random.Random(seed)
-    program = Program(rng, _STEPS, calls=5 if entry == "supple.compile" else 3)
+    program = Program(rng, _STEPS, calls={"static": 2, "torch.compile": 3}.get(entry, 5))
     function, calls = program.function(), [list(call.values()) for call in program.calls]
     shapes = "\n".join(str([list(x.shape) for x in call]) for call in calls)
     try:
         if entry == "torch.compile":
             torch.compiler.reset()
             candidate = torch.compile(function, backend="supple", dynamic=True)
+        elif entry == "static":
+            del calls[0]  # only the later calls have sizes of 0 and 1
+            candidate = supple.compile(function, tuple(x.clone() for x in calls[0]))
         else:
             example = tuple(x.clone() for x in calls[0])
             candidate = supple.compile(function, example, dynamic_shapes=program.dynamic_shapes())
@@ -112,17 +116,17 @@ def _run(seed: int) -> list[str]:
         faulthandler.cancel_dump_traceback_later()
 
 
-def _work(seeds: Iterator[int]) -> list[list[str]]:
+def _work(seeds: Iterator[int]) -> dict[int, list[str]]:
     """Runs seeds in one child, and in another whenever that has died."""
-    outcomes = []
+    outcomes = {}
     while True:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_child) as child:
             for seed in seeds:
                 try:
-                    outcomes.append(child.submit(_run, seed).result())
+                    outcomes[seed] = child.submit(_run, seed).result()
                 except BrokenProcessPool:
                     print(f"seed {seed} KILLED its process", flush=True)
-                    outcomes.append(["crashed"])
+                    outcomes[seed] = ["crashed"]
                     break
                 if seed % _PROGRESS == _PROGRESS - 1:
                     print(f"at seed {seed}", flush=True)
@@ -138,11 +142,11 @@ def main() -> int:
     options = parser.parse_args()
     seeds = iter(range(options.first, options.first + options.count))
     with ThreadPoolExecutor(options.jobs) as pool:
-        programs = [outcomes for share in pool.map(_work, [seeds] * options.jobs) for outcomes in share]
-    calls = Counter(outcome for outcomes in programs for outcome in outcomes)
+        programs = ChainMap(*pool.map(_work, [seeds] * options.jobs))
+    calls = Counter(outcome for outcomes in programs.values() for outcome in outcomes)
     refusals = Counter({reason: count for reason, count in calls.items() if reason.startswith("refused")})
     for reason, count in refusals.most_common(12):
-        print(f"{count:6} {reason}")
+        print(f"{count:6} {reason} (as in seed {min(seed for seed in programs if reason in programs[seed])})")
     print(
         f"{len(programs)} programs: {calls['wrong']} wrong, {calls['crashed']} crashed. "
         f"Of the others' calls, {calls['right']} were right and {refusals.total()} refused."

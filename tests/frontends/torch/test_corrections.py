@@ -90,3 +90,12 @@ def test_a_size_that_is_one_only_if_another_is_at_least_two_is_checked():
     assert_matches(executable(x), function(x))
     with contextlib.suppress(supple.SuppleError):
         assert_matches(executable(x[:, :1]), function(x[:, :1]))
+
+
+def test_a_question_about_a_size_that_is_fixed_later():
+    def function(x, y):
+        return (x[1:] if x.shape[0] > 1 else x) + y if x.shape[1] > 1 else x, torch.stack([x[:, 0], torch.ones(3)])
+
+    args = torch.randn(3, 4), torch.randn(4)
+    shapes = [dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in args]
+    assert_matches(supple.compile(function, args, dynamic_shapes=shapes)(*args), function(*args))

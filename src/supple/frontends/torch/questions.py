@@ -55,7 +55,8 @@ def compare(left: Any, relation: str, right: Any) -> Condition:
 
 def holds(condition: Condition, point: Point) -> bool:
     try:
-        return bool(condition.xreplace(point))
+        # A comparison stays unevaluated unless it is built anew, and it may have no symbol left to replace.
+        return bool(condition.xreplace(point) if condition.free_symbols else condition.doit())
     except ZeroDivisionError:
         return False
 

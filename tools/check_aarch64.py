@@ -24,13 +24,14 @@ from torch.nn import functional
 
 import supple
 from supple import dtypes
+from supple.build import Build
 from supple.lowering.functions import Lowered, lower_module
 from supple.native import abi
 from supple.runtime.emit import compile_program, function_symbol
 from supple.targets.cpu.codegen import compile_kernels
 from supple.targets.cpu.machine import CPU
 
-TARGET = supple.Target("llvm -mtriple=aarch64-linux-gnu")
+TARGET = "llvm -mtriple=aarch64-linux-gnu"
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 LENGTHS = (37, 1, 4, 131)  # the first is the example
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 1e-5, torch.float64: 1e-13}
@@ -53,6 +54,8 @@ class Case:
     model: nn.Module
     features: int
     dtype: torch.dtype = torch.float32
+    quantize: str | None = None
+    extensions: str = ""  # as for -mattr
 
 
 def attention(x: torch.Tensor, causal: bool) -> torch.Tensor:
@@ -65,7 +68,13 @@ def mathematics(x: torch.Tensor) -> torch.Tensor:
 
 
 def cases() -> list[Case]:
+    dots = [(name, extensions) for name in ("w8a8", "w4a8") for extensions in ("+neon", "+dotprod", "+dotprod,+i8mm")]
     return [
+        *(
+            Case(f"{name} {extensions}", nn.Linear(160, 77), 160, quantize=name, extensions=extensions)
+            for name, extensions in (*dots, ("int8", "+neon"), ("int4", "+neon"), ("bfloat16", "+bf16"))
+        ),
+        Case("linear, bfloat16 +bf16", nn.Linear(34, 50), 34, torch.bfloat16, extensions="+bf16"),
         Case("linear, packed weights", nn.Sequential(nn.Linear(67, 531), nn.GELU(), nn.Linear(531, 13)), 67),
         Case("linear, float64", nn.Linear(33, 50), 33, torch.float64),
         Case("linear, float16", nn.Linear(33, 50), 33, torch.float16),
@@ -104,12 +113,12 @@ def serialized(arrays: Sequence[np.ndarray]) -> bytes:
     return b"".join(parts)
 
 
-def link(lowered: Lowered, folder: Path) -> Path:
-    cpu = CPU.from_target(TARGET)
+def link(lowered: Lowered, target: supple.Target, folder: Path) -> Path:
+    cpu = CPU.from_target(target)
     (folder / "abi.h").write_text(header())
     program = compile_program(lowered.program, cpu.triple, cpu.name, cpu.features)
     sources = [Path(__file__).with_suffix(".c")]
-    for number, code in enumerate([*compile_kernels(lowered.kernels[TARGET], cpu), program]):
+    for number, code in enumerate([*compile_kernels(lowered.kernels[target], cpu), program]):
         sources.append(folder / f"{number}.o")
         sources[-1].write_bytes(code)
     subprocess.run([COMPILER, "-static", "-I.", "-o", "model", *sources], cwd=folder, check=True)
@@ -117,12 +126,15 @@ def link(lowered: Lowered, folder: Path) -> Path:
 
 
 def largest_error(case: Case, folder: Path) -> float:
-    """Relative to the largest value of each result."""
+    """Relative to the largest value of each result. A quantised model is compared with itself on this machine."""
+    target = supple.Target(TARGET + (case.extensions and f" -mattr={case.extensions}"))
     model = case.model.to(case.dtype).eval()
     inputs = [torch.randn(2, length, case.features).to(case.dtype) for length in LENGTHS]
     module = supple.from_torch(model, (inputs[0],), dynamic_shapes=({1: torch.export.Dim("length")},))
-    lowered = lower_module(supple.pipeline.get_default_pipeline(TARGET)(module), TARGET)
-    program, constants = link(lowered, folder), serialized([np.asarray(x) for x in lowered.constants])
+    module = Build.of(target, quantize=case.quantize).quantized(module)
+    reference = supple.compile(module) if case.quantize else model
+    lowered = lower_module(supple.pipeline.get_default_pipeline(target)(module), target)
+    program, constants = link(lowered, target, folder), serialized([np.asarray(x) for x in lowered.constants])
     errors = []
     for x in inputs:
         argument = x.double().numpy().astype(dtypes.to_numpy(dtypes.canonical(case.dtype)))
@@ -130,7 +142,7 @@ def largest_error(case: Case, folder: Path) -> float:
             [EMULATOR, program], input=constants + serialized([argument]), stdout=subprocess.PIPE, check=True
         )
         with torch.no_grad():
-            expected = model(x).double().numpy()
+            expected = reference(x).double().numpy()
         result = np.frombuffer(run.stdout, argument.dtype).astype(np.float64).reshape(expected.shape)
         errors.append(abs(result - expected).max() / abs(expected).max())
     return float(np.max(errors))

@@ -11,6 +11,7 @@ survive printing. A node is one of:
     ("namedtuple", name, keys, children)
     ("class", name, keys, children)       read by key if it is a mapping, else by attribute
     ("text", value)                       an argument of strings, which the program takes as their `text_codes`
+    ("dense", order, value)               an argument that must be dense, with its axes in memory in this order
     ("words", words, value)               a result of strings, which the program gives as positions in `words`
     ("rows", keys, value)                 a result that is a dict for each row of a matrix
 
@@ -35,6 +36,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from supple.errors import SuppleTypeError, SuppleValueError
+from supple.runtime.layouts import layout_of
 
 Node = tuple[Any, ...]
 Passing = Literal["positional", "keyword", "either", "state"]
@@ -94,7 +96,7 @@ def _indices(function: str, node: object) -> list[int]:
     match node:
         case ("value", int(index)) if index >= 0:
             return [index]
-        case ("text", ("value", _) as value) | ("words" | "rows", tuple(), ("value", _) as value):
+        case ("text", ("value", _) as value) | ("dense" | "words" | "rows", tuple(), ("value", _) as value):
             return _indices(function, value)
         case ("constant", _) | ("other", str()):
             return []
@@ -140,6 +142,15 @@ def _flatten(node: Node, value: Any, path: str, flat: dict[int, object]) -> None
             if not all(isinstance(item, str) for item in np.asarray(value, object).flat):
                 raise SuppleTypeError(f"{path}: expected an array of strings, got {_brief(value)}")
             _flatten(child, text_codes(value), path, flat)
+        case ("dense", order, child):
+            layout = layout_of(value)
+            if layout and layout.bits.ndim == len(order) and not layout.bits.transpose(order).flags.c_contiguous:
+                raise SuppleValueError(
+                    f"{path} is not laid out as its example was, which decides whether the model's reshape() or "
+                    "contiguous() copies it, and so what a write reaches: pass a tensor that is laid out like the "
+                    'example, or use torch.compile(model, backend="supple")'
+                )
+            _flatten(child, value, path, flat)
         case ("constant" | "other", expected):
             if not _is_baked(node, value):
                 shown = expected if node[0] == "other" else repr(expected)

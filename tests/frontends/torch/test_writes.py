@@ -165,6 +165,54 @@ def test_writes_to_arguments():
         executable(x, x)
 
 
+@pytest.mark.parametrize("copied", [lambda x: x.reshape(-1), torch.Tensor.contiguous, lambda x: x[1:].flatten()])
+def test_a_write_that_strides_decide_needs_the_examples_layout(copied, tmp_path):
+    def function(x, y):
+        return copied(x).add_(y.reshape(-1).sum()) * 2
+
+    rows, columns = (lambda: torch.arange(12.0).view(3, 4)), (lambda: torch.arange(12.0).view(4, 3).T)
+    for same, other in ((rows, columns), (columns, rows)):
+        supple.compile(function, (same(), rows()), dynamic_shapes=({0: Dim.AUTO}, {})).save(tmp_path / "model")
+        executable, x, own = supple.load(tmp_path / "model"), same(), same()
+        assert_matches((executable(x, columns()), x), (function(own, columns()), own))
+        with pytest.raises(supple.SuppleError, match="x is not laid out as its example was"):
+            executable(other(), rows())
+    with pytest.raises(supple.SuppleError, match="compile with a contiguous example"):
+        supple.compile(function, (rows()[:, :2], rows()))
+
+
+def test_a_write_through_contiguous_at_fixed_sizes():
+    executable = supple.compile(lambda x: x.contiguous().add_(1), (torch.zeros(2, 2),))
+    with pytest.raises(supple.SuppleError, match="x is not laid out as its example was"):
+        executable(torch.zeros(2, 2).T)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda x, past: past["keys"].append(x) or x + 1, r"past\['keys'\]"),
+        (lambda x, past: past.update(last=x) or x + 1, r"past\['last'\]"),
+        (lambda x, past: past.pop("keys")[0] + x, r"past\['keys'\]"),
+    ],
+)
+def test_a_change_to_a_container_among_the_arguments_is_refused(function, name):
+    with pytest.raises(supple.SuppleError, match=f"changes its argument {name}"):
+        supple.compile(function, (torch.ones(2), {"keys": [torch.ones(2)]}))
+
+
+def test_a_changed_container_may_be_returned():
+    def function(x, past, totals):
+        totals[0] += x
+        past.append(x * 2)
+        return {"past": past}
+
+    def arguments():
+        return torch.ones(2), [torch.zeros(2)], [torch.ones(2)]
+
+    given, own = arguments(), arguments()
+    assert_matches((supple.compile(function, arguments())(*given), given[2]), (function(*own), own[2]))
+
+
 def test_a_call_that_fails_writes_nothing():
     executable = supple.compile(lambda x, at: x.add_(1)[at], (torch.zeros(3), torch.tensor([0])))
     with pytest.raises(IndexError):

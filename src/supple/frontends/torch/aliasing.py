@@ -2,7 +2,7 @@
 
 That shows only once one of the two is written to. Dropout that drops nothing returns its argument, but is traced as a
 copy, and `native_dropout` is the reverse. `.data` is not traced at all. `reshape` and `contiguous` copy or not by the
-strides of their argument, which follow its sizes.
+strides of their argument, which follow its sizes, or are the caller's.
 """
 
 from __future__ import annotations
@@ -97,6 +97,17 @@ def storage_of(x: torch.Tensor) -> int:
 
 def copying_conditions(graph: Graph) -> Iterator[tuple[Node, Condition]]:
     """For each call whose copying or not a write makes visible, the conditions that decide it."""
+    for node in _visible_copies(graph):
+        yield from ((node, condition) for condition in _merging(example_of(node.all_input_nodes[0])))
+
+
+def copied_inputs(graph: Graph) -> list[str]:
+    """The names of the inputs whose strides decide what a write reaches."""
+    sources = {_storage(node.args[0]) for node in _visible_copies(graph)}
+    return [node.name for node in graph.find_nodes(op="placeholder") if _storage(node) in sources]
+
+
+def _visible_copies(graph: Graph) -> Iterator[Node]:
     written = [(node, _storage(node.kwargs.get("out", node.args[0]))) for node in graph.nodes if writes(node)]
     if not written:
         return
@@ -107,7 +118,7 @@ def copying_conditions(graph: Graph) -> Iterator[tuple[Node, Condition]]:
             source, result = _storage(node.args[0]), _storage(node)
             others = {source: result, result: source}
             if any(at > node and x in others and last_reader.get(others[x], at) > at for at, x in written):
-                yield from ((node, condition) for condition in _merging(example_of(node.args[0])))
+                yield node
 
 
 def _storage(node: Any) -> int | None:

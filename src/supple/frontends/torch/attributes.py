@@ -121,6 +121,10 @@ class Snapshot:
                     changed[Slot(name(key), table, key)] = old
         return changed
 
+    def reaches(self, holder: Any) -> bool:
+        holders = (*(slot.holder for slot in self._slots), *(table for table, _, _ in self._tables))
+        return any(x is holder for x in holders)
+
     def restore(self) -> None:
         for slot, value in self.changes().items():
             slot.set(value)

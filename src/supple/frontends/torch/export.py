@@ -18,13 +18,13 @@ from supple.frontends.torch.functional import Functional
 from supple.frontends.torch.graphs import example_of
 from supple.frontends.torch.scalars import SYMBOLIC
 from supple.frontends.torch.signature import Argument, Rebuilders, arguments_of, describe_inputs, describe_outputs
-from supple.frontends.torch.tensors import obstacle
+from supple.frontends.torch.tensors import memory_order, obstacle
 from supple.frontends.torch.tracing import signature_of, trace
 from supple.frontends.torch.variants import Variants
 from supple.frontends.torch.writes import initial_state, write_back
 from supple.ir.expr import Tuple
 from supple.ir.module import Module
-from supple.runtime.structure import baked
+from supple.runtime.structure import Node, baked
 
 Source = Callable[..., Any] | ExportedProgram
 
@@ -85,7 +85,11 @@ def _import(
     given, call_spec = graph.arguments, graph.program.call_spec
     fixed = [baked(x.value) if isinstance(x := graph.specs[node].arg, ConstantArgument) else None for node in given]
     positional, keywords = call_spec.in_spec.children()
-    inputs, parameters = describe_inputs(arguments, [*positional.children(), *keywords.children()], fixed)
+
+    def value(place: int, name: str, node: Node) -> Node:
+        return ("dense", _axis_order(name, example_of(given[place])), node) if place in graph.strided else node
+
+    inputs, parameters = describe_inputs(arguments, [*positional.children(), *keywords.children()], fixed, value)
     for place, name in parameters:
         example = example_of(given[place])
         if reason := obstacle(example) if isinstance(example, (torch.Tensor, *SYMBOLIC)) else "objects as arguments":
@@ -106,6 +110,16 @@ def _import(
     result = results[0] if outputs[0] == "value" else Tuple(tuple(results[:count]))
     main = builder.finish(result, {"inputs": inputs, "outputs": outputs, **attrs})
     return Module({"main": main, **initial_state([graph.held[node] for node in state]), **kernels}), rebuilders
+
+
+def _axis_order(name: str, example: torch.Tensor) -> tuple[int, ...]:
+    order = memory_order(example)
+    if order is None:
+        raise UnsupportedError(
+            f"the model writes to {name}, or to a reshape() or contiguous() of it, which copies or not by its strides: "
+            'compile with a contiguous example, or use torch.compile(model, backend="supple")'
+        )
+    return order
 
 
 def _state(model: Callable[..., Any] | None, graph: Functional) -> dict[torch.fx.Node, str]:

@@ -51,6 +51,11 @@ class Functional:
         """For each input that is written to, the place of its new value among the graph's outputs."""
         self._check_written()
 
+        copied, names = aliasing.copied_inputs(exported.graph), exported.graph_signature.input_specs
+        given = (spec.arg.name for spec in names if spec.kind == InputKind.USER_INPUT)
+        self.strided = {place for place, name in enumerate(given) if name in copied}
+        """The places of the arguments for which the graph holds only with the example's layout."""
+
     @property
     def example(self) -> Any:
         return self.tracer.environment.backed_var_to_val

@@ -50,11 +50,15 @@ def arguments_of(signature: inspect.Signature, positional: int, keywords: Sequen
 
 
 def describe_inputs(
-    arguments: Sequence[Argument], specs: Sequence[pytree.TreeSpec], leaves: Sequence[Node | None]
+    arguments: Sequence[Argument],
+    specs: Sequence[pytree.TreeSpec],
+    leaves: Sequence[Node | None],
+    value: Callable[[int, str, Node], Node],
 ) -> tuple[Inputs, list[tuple[int, str]]]:
     """The inputs, and for each flat parameter its leaf and its name. A leaf is None unless it is baked in.
 
     Parameters are numbered in the order of the signature, so that a call by position needs no rearranging.
+    `value` gives a parameter's node from its leaf, its name and its plain node.
     """
     starts = [sum(spec.num_leaves for spec in specs[:place]) for place in range(len(specs))]
     parameters: list[tuple[int, str]] = []
@@ -70,7 +74,7 @@ def describe_inputs(
             if (fixed := leaves[place]) is not None:
                 return fixed
             parameters.append((place, path))
-            return ("value", len(parameters) - 1)
+            return value(place, path, ("value", len(parameters) - 1))
 
         node = _describe(specs[argument.given], argument.name, leaf, {})
         return argument.name, argument.passing, node, repr(node) == repr(argument.default)

@@ -58,6 +58,17 @@ def with_writes(result: Any, replacements: Replacements) -> Any:
     return result
 
 
+def check_arguments(arguments: Snapshot, result: Any) -> None:
+    """The caller's containers never change, so only the result can bring it their new items."""
+    if changes := arguments.changes():
+        returned = Snapshot([result])
+        if lost := [slot.name for slot in changes if not returned.reaches(slot.holder)]:
+            raise UnsupportedError(
+                f"the model changes its argument {', '.join(lost[:5])}, which the caller of an executable would not "
+                'see: return that container, change a copy of it, or use torch.compile(model, backend="supple")'
+            )
+
+
 def check_numbers_read(recording: Recording, replacements: Replacements) -> None:
     """PyTorch knows what some small tensors hold, and lets a model branch on that although it is about to change."""
     read = list(recording.numbers_read())

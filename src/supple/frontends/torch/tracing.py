@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,13 @@ from supple.frontends.torch.questions import Answers, Point, Questions
 from supple.frontends.torch.recurrent import eager_state_shapes
 from supple.frontends.torch.replay import Recording
 from supple.frontends.torch.slices import trace_slices_exactly
-from supple.frontends.torch.state import check_numbers_read, check_second_call, take_replacements, with_writes
+from supple.frontends.torch.state import (
+    check_arguments,
+    check_numbers_read,
+    check_second_call,
+    take_replacements,
+    with_writes,
+)
 from supple.runtime.tensor import Tensor
 
 
@@ -89,12 +96,15 @@ def _call(model: Callable[..., Any], args: Any, kwargs: dict[str, Any], assumpti
     assert mode is not None and mode.shape_env is not None
     trace_slices_exactly(mode)
     questions = Questions(mode.shape_env)
-    recording = Recording(questions)
-    state, arguments = Snapshot(model), Snapshot((args, kwargs))
+    recording = Recording(questions, (args, kwargs))
+    named = SimpleNamespace(**signature_of(model).bind(*args, **kwargs).arguments)
+    state, arguments = Snapshot(model), Snapshot(named)
 
     def run() -> Any:
         arguments.restore()
-        return pack_objects(model(*args, **kwargs))
+        result = model(*args, **kwargs)
+        check_arguments(arguments, result)
+        return pack_objects(result)
 
     def repeats() -> bool:
         return recording.repeats(run) and recording.key(take_replacements(state, recording)) == recording.key(replaced)

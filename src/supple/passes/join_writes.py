@@ -148,7 +148,8 @@ class _Joiner:
         if row is not None and row_axis == axis and row in self._versions:  # as between the writes of `out[i, j]`
             self._versions[var] = self._versions[row]
             return ops.copy(row)
-        return ops.take(piece.source, piece.start - piece.shift, axis)
+        taken: Expr = ops.take(piece.source, piece.start - piece.shift, axis)
+        return taken
 
     def block(self, block: Block) -> Block:
         bindings = list(map(self.forward, block.bindings))

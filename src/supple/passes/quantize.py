@@ -10,6 +10,7 @@ embedding that shares its table with a rounded product reads the rounded table t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -73,7 +74,7 @@ class _Quantizer:
             return False
         if weights not in self._parts:
             shape = weights.values.shape
-            matrix = np.ascontiguousarray(weights.values, np.float32).reshape(shape[0], arith.product(shape[1:]))
+            matrix = np.ascontiguousarray(weights.values, np.float32).reshape(shape[0], math.prod(shape[1:]))
             parts = self._format.encode(matrix) if matrix.size and np.isfinite(matrix).all() else None
             self._parts[weights] = [Constant(part, weights.constant.vdevice) for part in parts or ()]
             stored, error = (

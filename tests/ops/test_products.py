@@ -46,6 +46,12 @@ ROWS = [
         lambda x, weight, scale: F.linear(x, (weight * scale[..., None]).flatten(1)),
         *(normal(2, "n", 12), integers(-4, 5, "m", 3, 4, dtype="int8"), normal("m", 3)),
     ),
+    row(
+        "filled_attention",
+        lambda q, k, v, keep, fill: ops.nn.filled_attention(q, k, v, None, keep, fill, 0.5),
+        lambda q, k, v, keep, fill: torch.where(keep, q @ k.mT * 0.5, fill).softmax(-1) @ v,
+        *(normal(2, 2, "n", 8), KEY, VALUE, bools("n", "m"), normal(1)),
+    ),
     row("linear", ops.linear, F.linear, normal(2, "n", 7), normal("m", 7), normal("m")),
     row(
         "linear-half",

@@ -128,3 +128,14 @@ def test_a_convolution_takes_decoded_weights_but_stores_a_decoded_image():
     executable = build(lambda x: R.nn.conv2d(floats(x) * 0.25, floats(Constant(codes)) * Constant(scales)), image)
     assert rules_of(executable) == ["map", "product"]
     assert_close(executable(image), F.conv2d(torch.from_numpy(image / 4), torch.from_numpy(codes * scales).double()))
+
+
+def test_what_is_computed_from_an_embedding_is_no_operand():
+    table, weights = Constant(random(50, 64).astype(np.float16)), Constant(random(64, 64))
+
+    def body(ids, other):
+        x = floats(R.nn.embedding(table, ids))
+        return x @ weights, other @ R.permute_dims(x + R.exp(x))
+
+    executable = build(body, np.zeros(300, np.int64), (3, 64))
+    assert not {"looked up in place", "decoded in place"} & methods_of(executable)

@@ -37,8 +37,16 @@ def compose_views(graph: Graph) -> None:
             graph.update(stage.buffer, value, (x.buffer for x in gathers))
         if inlined or any(_starts_view(graph, load) for load in loads(stage.value)):
             value = rewrite(replace_nodes(stage.value, inlined), _eager)
-            if (operand := Operand.match(value)) and _starts_view(graph, operand.codes) and is_shallow(value):
+            if is_shallow(value) and _is_view(graph, stage, Operand.match(value)):
                 views[stage.buffer] = replace(stage, value=value)
+
+
+def _is_view(graph: Graph, stage: Stage, operand: Operand | None) -> bool:
+    """An embedding plus a layer's result is none: beside its codes, a view reads only smaller tensors or more codes."""
+    if operand is None or not _starts_view(graph, operand.codes):
+        return False
+    others = (part for part in operand.parts if not _starts_view(graph, part))
+    return all(_typical(part.buffer.size) < _typical(stage.buffer.size) for part in others)
 
 
 def _starts_view(graph: Graph, load: Load) -> bool:
@@ -70,9 +78,10 @@ def _pays(graph: Graph, form: Contraction | Attention, operand: Operand, view: O
         x.stop is None or x in form.batch for x in symbols_in(*view.lookups)
     )
     if not is_packed:
-        # Of what is not packed ahead, the smaller operand is read many times over.
-        is_smaller = any(elements < _typical(_elements(other.codes)) for other in form.operands)
-        if operand is form.query if isinstance(form, Attention) else is_smaller:
+        # What meets packed weights is read many times over, and so is the smaller of two operands that are not packed.
+        others = [other.codes for other in form.operands if other is not operand]
+        is_reread = any(x.buffer in graph.constants or elements < _typical(_elements(x)) for x in others)
+        if operand is form.query if isinstance(form, Attention) else is_reread:
             return False
     sizes = [_typical(x.size) * dtypes.itemsize(x.dtype) for x in (view.codes.buffer, stored)]
     return bool(view.lookups) or view.codes.dtype != stored.dtype or sizes[0] < sizes[1]

@@ -72,7 +72,7 @@ def _devices() -> dict[str, dict[str, Any]]:
         names = []
         try:
             for number in itertools.count():
-                names.append(open_device(device_type, number).backend.name)
+                names.append(open_device(device_type, number).driver.name)
         except SuppleError as error:
             found[kind] = {"names": names, "reason": None if names else str(error)}
     return found

@@ -177,10 +177,10 @@ class Tensor:
 
     def _capsule(self, stream: object, versioned: bool, flags: int) -> object:
         if not self.device.is_cpu:
-            backend = devices.open_device(*self.__dlpack_device__()).backend
+            driver = devices.open_device(*self.__dlpack_device__()).driver
             try:
-                with backend.lock:
-                    backend.hand_over(stream)
+                with driver.lock:
+                    driver.hand_over(stream)
             except BufferError as error:
                 raise ExportError(f"cannot export a tensor on {self.device}: {error}") from None
             if isinstance(allocation := root_owner(self), Allocation):

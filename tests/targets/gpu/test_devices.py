@@ -224,7 +224,7 @@ def test_bind_copies_to_the_device(programs):
 
 def test_more_blocks_than_one_launch_may_have(programs, monkeypatch):
     x = np.arange(50, dtype="float32")
-    monkeypatch.setattr(open_device(*to_gpu(x).__dlpack_device__()).backend, "max_blocks", 3)
+    monkeypatch.setattr(open_device(*to_gpu(x).__dlpack_device__()).driver, "max_blocks", 3)
     assert_equal(programs["outer"](to_gpu(x)), np.outer(x, x))
 
 

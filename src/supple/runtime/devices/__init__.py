@@ -12,7 +12,7 @@ import numpy as np
 
 from supple.errors import UnsupportedError
 from supple.native.abi import DeviceType
-from supple.runtime.devices.base import Backend, DeviceError
+from supple.runtime.devices.base import DeviceError, Driver
 from supple.runtime.devices.memory import Pool
 
 Place = tuple[int, int]
@@ -25,7 +25,7 @@ LEGACY_STREAM = 1
 
 @dataclass(frozen=True, eq=False)
 class OpenDevice:
-    backend: Backend
+    driver: Driver
     pool: Pool
     process: int
 
@@ -42,11 +42,11 @@ def open_device(device_type: int, device_id: int) -> OpenDevice:
             raise UnsupportedError(f"the memory of {kind}:{device_id} cannot be used: the GPUs are cuda and opencl")
         with _opening:
             if place not in _open:
-                backend = import_module(f"{__name__}.{KINDS[device_type]}").open_backend(device_id)
-                _open[place] = OpenDevice(backend, Pool(backend), os.getpid())
+                driver = import_module(f"{__name__}.{KINDS[device_type]}").open_driver(device_id)
+                _open[place] = OpenDevice(driver, Pool(driver), os.getpid())
     device = _open[place]
     if device.process != os.getpid():
-        raise DeviceError(f'{device.backend.name} was opened before this process forked; start workers by "spawn"')
+        raise DeviceError(f'{device.driver.name} was opened before this process forked; start workers by "spawn"')
     return device
 
 
@@ -63,13 +63,13 @@ def copy(destination: int, destination_place: Place, source: int, source_place: 
     if not size:
         return
     if source_place[0] == DeviceType.CPU:
-        backend = open_device(*destination_place).backend
-        with backend.lock:
-            backend.upload(destination, source, size)
+        driver = open_device(*destination_place).driver
+        with driver.lock:
+            driver.upload(destination, source, size)
     elif destination_place[0] == DeviceType.CPU or destination_place == source_place:
-        backend = open_device(*source_place).backend
-        with backend.lock:
-            (backend.copy if destination_place == source_place else backend.download)(destination, source, size)
+        driver = open_device(*source_place).driver
+        with driver.lock:
+            (driver.copy if destination_place == source_place else driver.download)(destination, source, size)
     else:
         staging, host = np.empty(size, np.uint8), (DeviceType.CPU, 0)
         copy(staging.ctypes.data, host, source, source_place, size)

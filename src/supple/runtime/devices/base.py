@@ -54,7 +54,7 @@ class Fence(ABC):
         """Makes Supple's later work come after that work."""
 
 
-class Backend(ABC):
+class Driver(ABC):
     """One device. Whoever calls a method holds `lock`."""
 
     def __init__(self, name: str, max_blocks: int) -> None:

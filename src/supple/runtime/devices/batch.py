@@ -74,16 +74,16 @@ class LoadedCode:
             start += code.kernels[symbol].words
         functions = [function for step in steps for function in step.kernel.functions]
         has_checks = any(parameter.word == STATUS for function in functions for parameter in function.parameters)
-        return _Batch(steps, self._device.backend.runner(), has_checks)
+        return _Batch(steps, self._device.driver.runner(), has_checks)
 
     def _launches(self, code: Code, kernel: Kernel, words: tuple[int, ...]) -> Iterator[Work]:
-        backend = self._device.backend
-        if kernel.product and not any(address % _LIBRARY_ALIGNMENT for address in words[:3]) and backend.has_library():
+        driver = self._device.driver
+        if kernel.product and not any(address % _LIBRARY_ALIGNMENT for address in words[:3]) and driver.has_library():
             yield LibraryCall(kernel.product, words[:3])
             return
         for function in kernel.functions:
             blocks = 1 if function.blocks is None else words[function.blocks]
-            for first in range(0, blocks, backend.max_blocks):
+            for first in range(0, blocks, driver.max_blocks):
                 arguments = tuple((*words, first)[parameter.word] for parameter in function.parameters)
                 # A view may start at any byte, which only a slower build of the same source can deal with.
                 misaligned = any(
@@ -91,13 +91,13 @@ class LoadedCode:
                     for parameter, argument in zip(function.parameters, arguments, strict=True)
                 )
                 if misaligned not in self._handles:
-                    self._handles[misaligned] = cache(backend.load(code, misaligned))
+                    self._handles[misaligned] = cache(driver.load(code, misaligned))
                 handle = self._handles[misaligned](function)
-                yield Launch(function, handle, min(blocks - first, backend.max_blocks), arguments)
+                yield Launch(function, handle, min(blocks - first, driver.max_blocks), arguments)
 
     def _take_status(self) -> tuple[int, ...] | None:
         status = _Status()
-        self._device.backend.download(ctypes.addressof(status), self._status.address, ctypes.sizeof(status))
+        self._device.driver.download(ctypes.addressof(status), self._status.address, ctypes.sizeof(status))
         if not status[0]:
             return None
         self._clear_status()
@@ -105,7 +105,7 @@ class LoadedCode:
 
     def _clear_status(self) -> None:
         zeros = _Status()
-        self._device.backend.upload(self._status.address, ctypes.addressof(zeros), ctypes.sizeof(zeros))
+        self._device.driver.upload(self._status.address, ctypes.addressof(zeros), ctypes.sizeof(zeros))
 
 
 _loaded: WeakKeyDictionary[Code, Callable[[OpenDevice], LoadedCode]] = WeakKeyDictionary()
@@ -114,6 +114,6 @@ _loaded: WeakKeyDictionary[Code, Callable[[OpenDevice], LoadedCode]] = WeakKeyDi
 def run_batch(
     code: Code, device: OpenDevice, symbols: str, words: tuple[int, ...], scratch_bytes: int
 ) -> tuple[int, ...] | None:
-    with device.backend.lock:
+    with device.driver.lock:
         loaded = _loaded.get(code) or _loaded.setdefault(code, cache(LoadedCode))
         return loaded(device).run(code, symbols, words, scratch_bytes)

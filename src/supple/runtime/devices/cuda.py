@@ -19,7 +19,7 @@ from typing import Any
 
 from supple.errors import SuppleMemoryError, UnsupportedError
 from supple.runtime.devices import LEGACY_STREAM, cublas, current_cuda_stream
-from supple.runtime.devices.base import Backend, DeviceError, Fence, Launch, LibraryCall, Runner, Work
+from supple.runtime.devices.base import DeviceError, Driver, Fence, Launch, LibraryCall, Runner, Work
 from supple.runtime.devices.code import Code, Function
 from supple.runtime.devices.nvrtc import INSTALL_CUDA, compile_cuda
 
@@ -42,7 +42,7 @@ def call(name: str, *arguments: object) -> Any:
     return results[0] if results else None
 
 
-def open_backend(device_id: int) -> CUDA:
+def open_driver(device_id: int) -> CUDA:
     try:
         call("cuInit", 0)
     except RuntimeError as error:  # also what cuda-bindings raises when it finds no library
@@ -54,7 +54,7 @@ def open_backend(device_id: int) -> CUDA:
     return CUDA(device_id)
 
 
-class CUDA(Backend):
+class CUDA(Driver):
     def __init__(self, device_id: int) -> None:
         device = call("cuDeviceGet", device_id)
 

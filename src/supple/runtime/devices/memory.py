@@ -15,7 +15,7 @@ import heapq
 from collections import deque
 
 from supple.errors import SuppleMemoryError
-from supple.runtime.devices.base import Backend, Fence
+from supple.runtime.devices.base import Driver, Fence
 
 MAX_IDLE_BYTES = 1 << 30
 MAX_FENCED_BYTES = 256 << 20
@@ -44,8 +44,8 @@ class Allocation:
 
 
 class Pool:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
         self._returned: deque[tuple[Block, bool]] = deque()
         self._unfenced: list[Block] = []
         self._fenced: deque[tuple[Fence, list[Block]]] = deque()
@@ -55,22 +55,22 @@ class Pool:
     def allocate(self, size: int) -> Allocation:
         step = max(_SMALLEST, (1 << size.bit_length()) >> 4)
         rounded = max(-(-size // step), 1) * step
-        with self._backend.lock:
+        with self._driver.lock:
             self._collect()
             idle = self._idle.get(rounded)
             address = heapq.heappop(idle) if idle else self._new(rounded) if 0 <= size < _LARGEST else None
         if address is None:
-            raise SuppleMemoryError(f"cannot allocate {size} bytes on {self._backend.name}")
+            raise SuppleMemoryError(f"cannot allocate {size} bytes on {self._driver.name}")
         return Allocation(address, rounded, self._returned)
 
     def _new(self, size: int) -> int | None:
         if sum(held * len(addresses) for held, addresses in self._idle.items()) > MAX_IDLE_BYTES:
             self._trim()
-        address = self._backend.allocate(size)
+        address = self._driver.allocate(size)
         if address is None:
             self._pass_fences(most_bytes=0)
             self._trim()
-            address = self._backend.allocate(size)
+            address = self._driver.allocate(size)
         return address
 
     def _collect(self) -> None:
@@ -78,7 +78,7 @@ class Pool:
             block, is_exported = self._returned.popleft()
             (self._unfenced.append if is_exported else self._make_idle)(block)
         if self._unfenced:
-            self._fenced.append((self._backend.fence(), self._unfenced))
+            self._fenced.append((self._driver.fence(), self._unfenced))
             self._fenced_bytes += sum(size for size, _ in self._unfenced)
             self._unfenced = []
         self._pass_fences(MAX_FENCED_BYTES)
@@ -101,4 +101,4 @@ class Pool:
 
     def _trim(self) -> None:
         idle, self._idle = self._idle, {}
-        self._backend.free([address for addresses in idle.values() for address in addresses])
+        self._driver.free([address for addresses in idle.values() for address in addresses])

@@ -16,7 +16,7 @@ from typing import Any
 
 from supple.errors import SuppleMemoryError, SuppleValueError
 from supple.native.cache_folder import private_folder
-from supple.runtime.devices.base import Backend, DeviceError, Launch, Runner, Work
+from supple.runtime.devices.base import DeviceError, Driver, Launch, Runner, Work
 from supple.runtime.devices.code import MISALIGNED, Code, Function
 
 try:
@@ -29,7 +29,7 @@ _MAX_BLOCKS = 1 << 21  # of up to 1,024 threads, since many devices count thread
 _pack_word = struct.Struct("q").pack
 
 
-def open_backend(device_id: int) -> Backend:
+def open_driver(device_id: int) -> Driver:
     found = sorted(_all_devices(), key=lambda device: not device.type & cl.device_type.GPU)
     if not found:
         raise DeviceError(
@@ -50,7 +50,7 @@ def _all_devices() -> list[Any]:
     return [device for platform in platforms for device in platform.get_devices()]
 
 
-class _OpenCL(Backend):
+class _OpenCL(Driver):
     def __init__(self, name: str, device: Any) -> None:
         super().__init__(name, _MAX_BLOCKS)
         self._device = device

@@ -49,7 +49,7 @@ def architecture(target: Target) -> str:
     stated = target.option("arch")
     if stated is None:
         device = open_device(DEVICE_TYPES["cuda"], VDevice.resolve(None, target).vdevice_id)
-        return str(device.backend.architecture)  # type: ignore[attr-defined]
+        return str(device.driver.architecture)  # type: ignore[attr-defined]
     if not re.fullmatch("sm_[0-9]{2,3}[af]?", stated):
         raise SuppleValueError(f"target {target}: an architecture is written like sm_90, not {stated!r}")
     return stated

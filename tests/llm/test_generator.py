@@ -195,7 +195,7 @@ def _t5():
             {},
             "cannot compile LlamaForCausalLM",
         ),
-        (_llama, {"quantize": "int4"}, 'quantize must be "int8" or None'),
+        (_llama, {"quantize": "int3"}, 'quantize must be "int8", "int4"'),
         (_llama, {"max_length": 0}, "max_length must be at least 1"),
         (_llama, {"max_length": 5000}, "more than the model's 2048 positions"),
     ],

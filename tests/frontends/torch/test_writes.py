@@ -181,8 +181,9 @@ def test_a_write_that_strides_decide_needs_the_examples_layout(copied, tmp_path)
         supple.compile(function, (rows()[:, :2], rows()))
 
 
-def test_a_write_through_contiguous_at_fixed_sizes():
-    executable = supple.compile(lambda x: x.contiguous().add_(1), (torch.zeros(2, 2),))
+@pytest.mark.parametrize("function", [lambda x: x.contiguous().add_(1), lambda x: (y := x * 2, y.contiguous().add_(1))])
+def test_a_write_through_contiguous_at_fixed_sizes(function):
+    executable = supple.compile(function, (torch.zeros(2, 2),))
     with pytest.raises(supple.SuppleError, match="x is not laid out as its example was"):
         executable(torch.zeros(2, 2).T)
 

@@ -20,6 +20,7 @@ from supple.errors import UnsupportedError
 from supple.frontends.torch.graphs import example_of
 from supple.frontends.torch.mutation import writes
 from supple.frontends.torch.questions import Condition, compare
+from supple.nodes import post_order
 
 aten = torch.ops.aten
 
@@ -102,9 +103,9 @@ def copying_conditions(graph: Graph) -> Iterator[tuple[Node, Condition]]:
 
 
 def copied_inputs(graph: Graph) -> list[str]:
-    """The names of the inputs whose strides decide what a write reaches."""
-    sources = {_storage(node.args[0]) for node in _visible_copies(graph)}
-    return [node.name for node in graph.find_nodes(op="placeholder") if _storage(node) in sources]
+    """The names of the inputs whose strides may decide what a write reaches. Results inherit their operands' order."""
+    sources = post_order(list(_visible_copies(graph)), lambda node: node.all_input_nodes)
+    return [node.name for node in sources if node.op == "placeholder" and _storage(node) is not None]
 
 
 def _visible_copies(graph: Graph) -> Iterator[Node]:

@@ -185,5 +185,6 @@ def _is_about_layout(condition: Condition, function: str) -> bool:
     if isinstance(condition, sympy.Ne):
         return any(side in (0, 1) for side in condition.args)
     if condition.is_Relational:
-        return bool(condition.lts in (0, 1) or (condition.lts == 2 and "=" in condition.rel_op))
+        stride, _ = condition.gts.as_content_primitive()  # by which both sides may be multiplied
+        return any(x in (0, 1) or (x == 2 and "=" in condition.rel_op) for x in (condition.lts, condition.lts / stride))
     return False

@@ -116,7 +116,7 @@ def _axis_order(name: str, example: torch.Tensor) -> tuple[int, ...]:
     order = memory_order(example)
     if order is None:
         raise UnsupportedError(
-            f"the model writes to {name}, or to a reshape() or contiguous() of it, which copies or not by its strides: "
+            f"the model writes through a reshape() or contiguous() that copies or not by the strides of {name}: "
             'compile with a contiguous example, or use torch.compile(model, backend="supple")'
         )
     return order

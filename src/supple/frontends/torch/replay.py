@@ -130,9 +130,8 @@ class _Mode(TorchFunctionMode):
 
 
 class Recording(_Mode):
-    def __init__(self, questions: Questions, arguments: Any) -> None:
+    def __init__(self, questions: Questions) -> None:
         super().__init__(questions)
-        self._given = _storages(tree_flatten(arguments)[0])
         self.calls: list[_Call] = []
         self.result: Any = None
         self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -151,10 +150,8 @@ class Recording(_Mode):
     ) -> torch.Tensor:
         """It is not listed, so that it makes no difference whether a run calls it."""
         # The method leaves no trace if the example is contiguous, although the tensor may not be in another call.
-        may_differ = contiguity(x).free_symbols or storage_of(x) in self._given
-        call = torch.ops.aten.contiguous.default if may_differ else torch.Tensor.contiguous
         with patch.object(self.questions, "is_about_strides", True):
-            result: torch.Tensor = call(x, memory_format=memory_format)
+            result: torch.Tensor = torch.ops.aten.contiguous.default(x, memory_format=memory_format)
         self._originals[id(result)] = result, self.original(x)
         return result
 

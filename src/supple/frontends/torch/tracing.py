@@ -96,7 +96,7 @@ def _call(model: Callable[..., Any], args: Any, kwargs: dict[str, Any], assumpti
     assert mode is not None and mode.shape_env is not None
     trace_slices_exactly(mode)
     questions = Questions(mode.shape_env)
-    recording = Recording(questions, (args, kwargs))
+    recording = Recording(questions)
     named = SimpleNamespace(**signature_of(model).bind(*args, **kwargs).arguments)
     state, arguments = Snapshot(model), Snapshot(named)
 

@@ -55,3 +55,12 @@ def test_zeros_stay_zeros(trained):
     x = np.zeros(SHAPE, np.float32)
     x[0, :, 13, 14] = random(96)
     np.testing.assert_array_equal(trained(x)[0] != 0, F.conv2d(*exact(x, TRAINED), padding=1) != 0)
+
+
+def test_a_square_on_the_edge_is_not_done_again(trained):
+    """The direct sum, which a NaN nearby brings about, rounds differently."""
+    x = random(*SHAPE)
+    fast = trained(x)[0][0, :, 13, -1]
+    x[0, 5, 11, -1] = math.nan
+    direct = trained(x)[0][0, :, 13, -1]
+    assert np.allclose(fast, direct, atol=1e-3) and (fast != direct).any()

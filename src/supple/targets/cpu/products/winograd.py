@@ -224,13 +224,18 @@ def _write(loops: Loops, conv: Winograd, constants: Constants, cpu: CPU) -> None
         )
         return dict(zip(images, image, strict=True)), row * size, column * size
 
+    def stepped_back(axis: Symbol, start: Dim) -> Dim:
+        """The last square overlaps the one before. Outputs beyond the image would be 0, and look like a spoiled one."""
+        return named(loops, "start", arith.minimum(start, arith.maximum(axis.extent - size, 0)), axis.extent)
+
     def pixel(image: dict[Symbol, Dim], top: Dim, left: Dim, i: Dim, j: Dim, channel: Dim) -> Expr:
-        # A square that hangs over the edge repeats it. Only outputs that are dropped depend on that.
+        # A square that is larger than the image repeats its edge. Only outputs that are dropped depend on that.
         row, column = arith.minimum(top + i, y.extent + 1), arith.minimum(left + j, x.extent + 1)
         return substitute(form.left.value, {**image, y: row, x: column, conv.dy: 0, conv.dx: 0, c: channel})
 
     with loops.loop("square", squares, "parallel") as square:
-        read = partial(pixel, *corner(square))
+        image, own_top, own_left = corner(square)
+        read = partial(pixel, image, stepped_back(y, own_top), stepped_back(x, own_left))
 
         def write(i: Dim, j: Dim, channel: Dim, value: Expr) -> None:
             loops.store(inputs, (i * span + j, square * c.extent + channel), value)
@@ -268,7 +273,8 @@ def _write(loops: Loops, conv: Winograd, constants: Constants, cpu: CPU) -> None
         columns = arith.minimum(panels * width, n.extent - first_column)
         outputs = loops.allocate("outputs", (size, size, panels * width), "float32")
         with loops.loop("square", last - first) as square:
-            image, top, left = corner(first + square)
+            image, own_top, own_left = corner(first + square)
+            top, left = stepped_back(y, own_top), stepped_back(x, own_left)
             _in_two_dimensions(
                 loops,
                 panels * width,
@@ -288,9 +294,10 @@ def _write(loops: Loops, conv: Winograd, constants: Constants, cpu: CPU) -> None
                     lambda j, column, total: loops.store(outputs, (i, j, panel * width + column), total),
                 )
             finished = replace_nodes(conv.stage.value, {form.product: outputs[y - top, x - left, n - first_column]})
-            with loops.grid("i", (arith.minimum(size, y.extent - top), arith.minimum(size, x.extent - left))) as (i, j):
+            own = arith.minimum(size, y.extent - own_top), arith.minimum(size, x.extent - own_left)
+            with loops.grid("i", own) as (i, j):
                 with loops.loop("column", columns, "vectorized") as column:
-                    at = {**image, y: top + i, x: left + j, n: first_column + column}
+                    at = {**image, y: own_top + i, x: own_left + j, n: first_column + column}
                     store(loops, replace(conv.stage, value=finished), at)
 
 

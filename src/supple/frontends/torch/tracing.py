@@ -74,7 +74,7 @@ def trace(
     with tracing_alone():
         try:
             args, kwargs = tree_map(distinct, (args, kwargs))
-            with torch.no_grad(), recording_lines(), eager_state_shapes():
+            with torch.no_grad(), eager_state_shapes():
                 program = torch.export.export(root, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
         except SuppleError:
             raise
@@ -115,7 +115,7 @@ def _call(model: Callable[..., Any], args: Any, kwargs: dict[str, Any], assumpti
             return found if repeats() else None
 
     try:
-        with questions.listening() as answers, recording:
+        with questions.listening() as answers, recording_lines(), recording:
             recording.result = run()
         replaced = take_replacements(state, recording)
         check_numbers_read(recording, replaced)

@@ -341,3 +341,12 @@ def test_random_programs_give_the_same_bytes_with_and_without_planning(seed):
             expected = [y.tobytes() for y in function.expected(x.copy(), *flags, n)]
             for exe in (*planned, plain):
                 assert [y.tobytes() for y in exe[function.name](x.copy(), *flags)] == expected
+
+
+def test_a_reshape_moves_no_data():
+    @R.function
+    def main(x: R.Tensor((4, 4), "float32")):
+        product = R.matmul(x, x)
+        return R.sort(R.reshape(product, (16,))), R.sort(product)
+
+    assert all(kernel.rule != "map" for kernel in supple.compile(main).explain().kernels)

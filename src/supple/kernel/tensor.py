@@ -158,4 +158,6 @@ def build_kernel(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[K
 
     body = loops.finish()
     kernel = Kernel((*params, *unbound_symbols(body, params)), body, Attrs(in_bounds=True), private=True)
-    return kernel, list(dict.fromkeys(check for tensor in tensors for check in tensor.requirements))
+    return kernel.noting(methods=loops.methods), list(
+        dict.fromkeys(check for tensor in tensors for check in tensor.requirements)
+    )

@@ -176,7 +176,15 @@ TABLE = {
     "many pieces": (lambda *xs: R.concat(xs) + 1.0, [(3, 40)] * 20, "map", {"branches to its pieces"}, 0),
     "row by row": (row_by_row, [(24, 100)], "map", {"branches to its pieces"}, 0),
     "scatters": (scatters, [(24, 100), integers(3)], "map map map loops map map map map", {"in place"}, 1024),
-    "sort": (R.sort, [(8, 300)], "library", set(), 0),
+    "sort": (R.sort, [(8, 300)], "library", {"sorted as keys"}, 0),
+    "scan": (lambda x: R.cumsum(x, 0), [(8, 300)], "library", {"lines side by side"}, 0),
+    "sampling": (
+        R.multinomial_from_uniform,
+        [(2, 3000), (2, 1), integers(2, 1)],
+        "library",
+        {"blocks of choices"},
+        0,
+    ),
 }
 
 

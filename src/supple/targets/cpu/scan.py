@@ -19,6 +19,7 @@ _CHOICES = 256  # probabilities that sampling passes over at once
 
 
 def write_scan(loops: Loops, scan: Scan, inputs: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+    loops.note("lines side by side")
     lines = scan.lines
     blocks = arith.ceildiv(lines.inner, _NEIGHBOURS)
     with loops.loop("task", lines.outer * blocks, "parallel") as task:
@@ -35,6 +36,7 @@ def write_scan(loops: Loops, scan: Scan, inputs: Sequence[Buffer], results: Sequ
 
 def write_sampling(loops: Loops, inputs: Sequence[Buffer], results: Sequence[Buffer], cpu: CPU) -> None:
     """Sums whole blocks in vectors, up to the one that holds the answer, given that no probability is negative."""
+    loops.note("blocks of choices")
     prob = inputs[0]
     with loops.loop("sample", results[0].shape[0], "parallel") as sample:
         search = Sampling.start(loops, inputs, sample)

@@ -44,6 +44,7 @@ class _Entries:
 
 
 def write_sort(loops: Loops, ordering: Ordering, inputs: Sequence[Buffer], results: Sequence[Buffer], cpu: CPU) -> None:
+    loops.note("sorted as keys")
     (source,), length = inputs, ordering.lines.length
     enough = arith.maximum(ordering.count * (_GROWTH + 1), _BLOCK)
     selects = not arith.prove_le(length, enough + _BLOCK)

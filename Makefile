@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz fuzz-programs check-aarch64 check-install
-.PHONY: bench-quantized bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest emulators
+.PHONY: bench-onnx bench-quantized bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest emulators
 
 demo: $(VENV)/.llm
 	$(BIN)/python examples/embed_sentences.py
@@ -33,6 +33,9 @@ bench: $(VENV)/.openvino
 
 bench-quantized: $(VENV)/.openvino
 	$(BIN)/python benchmarks/quantized.py $(ARGS)
+
+bench-onnx: $(VENV)/.bench
+	$(BIN)/python benchmarks/onnx_models.py $(ARGS)
 
 bench-llm: $(VENV)/.bench
 	$(BIN)/python benchmarks/llm.py $(ARGS)

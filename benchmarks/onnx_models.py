@@ -1,96 +1,134 @@
-"""Times ONNX files in Supple: MiniLM's beside ONNX Runtime, and an exported ResNet-50 beside its PyTorch original."""
+"""Compares Supple with ONNX Runtime on published ONNX files, in results and in time. docs/onnx.md has the method."""
 
 from __future__ import annotations
 
 import argparse
+import fnmatch
 import logging
+import math
 import os
 import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
-import torch
-import transformers
-from engines import Runner
-from huggingface_hub import hf_hub_download
-from models import MODELS, TOLERANCE, Entry, FirstOutput, make_inputs, take_turns
+from onnx_files import FILES, Feed, fetch
 
 import supple
+from supple.runtime.cpus import usable_cpus
 
-Arrays = tuple[np.ndarray, ...]
+THREADS = usable_cpus()
+PAUSE = 0.1  # seconds in which one engine's workers stop spinning before the other's turn
+TURN = 0.1  # seconds
 
 
-def onnx_runtime(path: str) -> Runner:
+def onnx_runtime(path: Path, exact: bool = False) -> Callable[[Feed], list[Any]]:
+    """Without VNNI its 8-bit products saturate, unless they are asked to be `exact`, which is slower."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    names = [argument.name for argument in session.get_inputs()]
-    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
+    options.intra_op_num_threads, options.log_severity_level = THREADS, 3
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
+    return partial(onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run, None)
 
 
-def compare(title: str, engines: dict[str, Callable[[], Runner]], inputs: list[Arrays], rounds: int) -> None:
-    """Times the first inputs, and checks the second. The first engine is the yardstick of both speed and error."""
-    entries, expected = {}, None
-    for name, prepare in engines.items():
-        start = time.perf_counter()
-        run = prepare()
-        result = np.asarray(run(*inputs[1]))
-        expected = result if expected is None else expected
-        error = float(np.abs(result - expected).max() / np.abs(expected).max())
-        if not error < TOLERANCE:
-            raise SystemExit(f"{name} gives a wrong answer: relative error {error:.1e}")
-        entries[name] = Entry(run, time.perf_counter() - start, error)
-    take_turns(entries, inputs[0], rounds)
-
-    medians = [statistics.median(entry.times) for entry in entries.values()]
-    print(f"\n{title}, {torch.get_num_threads()} threads")
-    print(f"{'engine':<22}{'median ms':>10}{'best ms':>10}{'speed':>8}{'first result s':>16}{'error':>10}")
-    for (name, entry), median in zip(entries.items(), medians, strict=True):
-        times = f"{median * 1e3:>10.2f}{min(entry.times) * 1e3:>10.2f}{medians[0] / median:>8.2f}"
-        print(f"{name:<22}{times}{entry.first_result:>16.1f}{entry.error:>10.0e}")
+def as_array(output: Any) -> np.ndarray:
+    is_mapped = isinstance(output, list) and isinstance(output[0], dict)
+    return np.asarray([list(row.values()) for row in output] if is_mapped else output, np.float64)
 
 
-def minilm(folder: str, rounds: int) -> None:
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    token_types = np.zeros((1, 128), np.int64)
-    inputs = [(*(x.numpy() for x in make_inputs((1, 128), seed)), token_types) for seed in (0, 1)]
-    engines = {"onnxruntime": lambda: onnx_runtime(path), "supple": lambda: supple.compile(path)}
-    compare("Xenova/all-MiniLM-L6-v2 with dynamic sizes, 1x128", engines, inputs, rounds)
+def expected_results(path: Path, sizes: Sequence[int], feed: Feed) -> list[np.ndarray]:
+    kept = path.with_suffix(f".{'x'.join(map(str, sizes))}.{onnxruntime.__version__}.npz")
+    if not kept.exists():
+        np.savez(kept, *map(as_array, onnx_runtime(path, exact=True)(feed)))
+    return list(np.load(kept).values())
 
 
-def resnet(folder: str, rounds: int) -> None:
-    name, loader = MODELS["resnet"]
-    model, path = FirstOutput(getattr(transformers, loader).from_pretrained(name)).eval(), Path(folder, "model.onnx")
-    images = [make_inputs((1, 3, 224, 224), seed)[0] for seed in (0, 1)]
-    torch.onnx.export(model, (images[0],), path, dynamo=True, verbose=False)
-    engines = {
-        "supple, from PyTorch": lambda: supple.compile(model, (images[0],)),
-        "supple, from ONNX": lambda: supple.compile(path),
-        "onnxruntime": lambda: onnx_runtime(str(path)),
-    }
-    compare(f"{name}, 1x3x224x224", engines, [(image.numpy(),) for image in images], rounds)
+def error_of(results: Any, expected: Sequence[np.ndarray]) -> float:
+    """The root mean square of the difference over that of the expected values, for the worst output."""
+    pairs = zip(map(as_array, results if isinstance(results, tuple) else [results]), expected, strict=True)
+    errors = [np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) if a.shape == b.shape else math.inf for a, b in pairs]
+    return float(np.max(errors))
+
+
+def median_times(engines: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    times: list[list[float]] = [[] for _ in engines]
+    for _ in range(rounds):
+        for run, own in zip(engines, times, strict=True):
+            time.sleep(PAUSE)
+            run()
+            turn_ends = time.perf_counter() + TURN
+            while (start := time.perf_counter()) < turn_ends:
+                run()
+                own.append(time.perf_counter() - start)
+    return list(map(statistics.median, times))
+
+
+def measure(name: str, folder: Path, rounds: int) -> tuple[bool, list[float]]:
+    """Prints a row for each size. Gives whether the results agree, and Supple's speed over ONNX Runtime's."""
+    file, path = FILES[name], fetch(name, folder)
+    start = time.perf_counter()
+    executable = supple.compile(path)
+    compiling = f"{time.perf_counter() - start:.1f}"
+    peer, agrees, speeds = onnx_runtime(path) if rounds else None, True, []
+    for sizes in file.sizes:
+        feed = file.inputs(np.random.default_rng(0), *sizes)
+        run = partial(executable, *(feed[x] for x in input_names(path)))
+        error, timing = error_of(run(), expected_results(path, sizes, feed)), ""
+        if peer is not None:
+            theirs, ours = median_times([partial(peer, feed), run], rounds)
+            speeds.append(theirs / ours)
+            timing = f"{theirs * 1e3:>10.3f}{ours * 1e3:>11.3f}{speeds[-1]:>7.2f}"
+        agrees &= error <= file.tolerance
+        row = f"{name:<22}{'x'.join(map(str, sizes)):<13}{compiling:>10}{error:>8.0e}{timing}"
+        print(row + "  WRONG" * (not error <= file.tolerance), flush=True)
+        compiling = ""
+    return agrees, speeds
+
+
+def input_names(path: Path) -> list[str]:
+    graph = onnx.load(path).graph
+    return [x.name for x in graph.input if x.name not in {weight.name for weight in graph.initializer}]
 
 
 def main() -> None:
-    rows = {"minilm": minilm, "resnet": resnet}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(rows), choices=rows)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"The files are {', '.join(FILES)}.")
+    parser.add_argument("files", nargs="*", default=["*"], help="names, or patterns such as 'rapidocr*'")
+    parser.add_argument("--rounds", type=int, default=8, help="turns of each engine; 0 only checks the results")
+    parser.add_argument("--folder", type=Path, default=Path("build/onnx"), help="keeps files and expected results")
+    parser.add_argument("--cached", action="store_true", help="use the compile cache")
     arguments = parser.parse_args()
+    names = [name for name in FILES if any(fnmatch.fnmatch(name, pattern) for pattern in arguments.files)]
+    if not names:
+        parser.error(f"no file matches; the files are {', '.join(FILES)}")
 
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    transformers.logging.disable_progress_bar()
-    supple.set_num_threads(torch.get_num_threads())
-    for row in arguments.models:
-        with tempfile.TemporaryDirectory() as cold, torch.no_grad():
-            os.environ["SUPPLE_CACHE_DIR"] = f"{cold}/supple"
-            rows[row](cold, arguments.rounds)
+    supple.set_num_threads(THREADS)
+    timing = f"{'ORT ms':>10}{'Supple ms':>11}{'speed':>7}" * bool(arguments.rounds)
+    print(f"{THREADS} threads\n{'file':<22}{'sizes':<13}{'compile s':>10}{'error':>8}{timing}")
+    failed, speeds = [], []
+    with tempfile.TemporaryDirectory() as cold:
+        if not arguments.cached:
+            os.environ["SUPPLE_CACHE_DIR"] = cold
+        for name in names:
+            try:
+                agrees, own = measure(name, arguments.folder, arguments.rounds)
+            except supple.SuppleError as error:
+                agrees, own = False, []
+                print(f"{name:<22}{error}")
+            failed += [name] * (not agrees)
+            speeds += own
+    if speeds:
+        print(f"\nspeed over ONNX Runtime's: geometric mean {statistics.geometric_mean(speeds):.2f}", end=", ")
+        print(f"least {min(speeds):.2f}")
+    if failed:
+        raise SystemExit(f"refused or wrong: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -99,10 +99,12 @@ class _Run:
             elif is_live:
                 self.needed.update(graph.buffers_of(binding.var))
 
+    def _constants(self) -> set[Storage]:
+        return {buffer for buffer, atom in self.graph.atoms.items() if isinstance(atom, Constant)}
+
     def _stored(self) -> dict[Buffer, list[Stage]]:
         """What to compute in the place of each stage that is stored."""
-        graph = self.graph
-        constants = {buffer for buffer, atom in graph.atoms.items() if isinstance(atom, Constant)}
+        graph, constants = self.graph, self._constants()
         chosen = choose_stored([stage for stages in graph.stages.values() for stage in stages], self.needed, constants)
         laid_out = choose_layouts([x.stage for x in chosen], self.needed, constants)
         aliased = {buffer for binding in self.kept for buffer in graph.buffers_of(binding.var)}
@@ -115,7 +117,7 @@ class _Run:
 
     def _group(self, stored: dict[Buffer, list[Stage]]) -> tuple[Grouper, list[tuple[Binding, Buffer | None]]]:
         """Groups the stages, and lists in order what each binding leaves: stored buffers, or itself."""
-        graph, grouper = self.graph, Grouper()
+        graph, grouper = self.graph, Grouper(self._constants())
         order: list[tuple[Binding, Buffer | None]] = []
         for binding in self.bindings:
             for stage in (new for old in graph.stages.get(binding, ()) for new in stored.get(old.buffer, ())):

@@ -69,6 +69,12 @@ def scatters(x, places):
     return out
 
 
+def pooled(x):
+    statistics = [Constant(abs(random(256)) + shift) for shift in range(1, 5)]
+    normed = R.nn.batch_norm(R.nn.conv2d(x, weights(256, 64, 1, 1)), *statistics, 1, training=False)[0]
+    return R.mean(normed, (2, 3), True)
+
+
 def tied(tokens):
     table = weights(300, 64)
     return R.linear(R.nn.embedding(table, tokens), table)
@@ -141,6 +147,7 @@ TABLE = {
         {"neighbours share weights"},
         280000,
     ),
+    "global pool": (pooled, [(1, 64, 7, 7)], "product reduction", {PACKED}, 60000),
     "transposed convolution": (
         lambda x: R.nn.conv2d_transpose(x, weights(64, 32, 3, 3), 2, 1, 1),
         [IMAGE],

@@ -50,7 +50,8 @@ def row_axes(stages: Sequence[Stage], cpu: CPU) -> int:
         for load in loads(stage.value):
             if load.buffer in producers:
                 count = min(count, shared_prefix(producers[load.buffer], stage, [load]))
-    if all(stage.buffer.ndim == count and (not reductions(stage.value) or prefers_across(stage)) for stage in stages):
+    is_scalar = all(size == 1 for stage in stages for size in stage.buffer.shape[count:])
+    if is_scalar and all(not reductions(stage.value) or prefers_across(stage) for stage in stages):
         count = max(count - 1, 0)  # leave an axis for the vectors
     rows, size = arith.product(stages[0].buffer.shape[:count]), max((x.buffer.size for x in stages), key=_known_size)
     return 0 if arith.prove_lt(rows, cpu.cores) and _known_size(size) > _LONG_REDUCTION else count

@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 from itertools import combinations
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import supple
@@ -72,3 +73,17 @@ def test_the_page_is_whole_and_names_stay_text(cli, known_limits, renderer):
     assert set(page.values("href")) <= {f"#{anchor}" for anchor in page.values("id")}
     assert [page.values("class").count(x) for x in ("node", "edge", "planned", "result")] == [4, 4, 3, 1]
     assert "@T.prim_func" in page.text and "100 GFLOP/s" in page.text
+
+
+def test_every_command_rounds_the_weights_and_the_page_lists_them(cli, known_limits):
+    weights, x = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
+    text = '@R.function\ndef main(x: R.Tensor((64, 64), "float32")):\n    return R.matmul(x, R.const(w))'
+    supple.compile(supple.Module({"main": supple.script.parse(text, {"w": weights})})).save("dense.supple")
+    sizes = [cli(f"inspect dense.supple --json {more}").data["weight_bytes"] for more in ("", "--quantize w8a8")]
+    assert sizes[1] < sizes[0] / 3
+    assert cli("compile dense.supple --quantize w8a8 -o rounded.supple").code == 0
+    assert 1e-3 < np.linalg.norm(supple.load("rounded.supple")(x) - x @ weights) / np.linalg.norm(x @ weights) < 0.03
+    assert cli("report dense.supple --quantize w4a8").code == 0
+    page = Page(Path("dense.html").read_text())
+    assert "Rounded weights" in page.text and "w4a8" in page.text
+    assert '"w8a8"' in cli("bench dense.supple --quantize int3").err

@@ -111,6 +111,47 @@ def test_sums_that_are_odd_or_very_long(name, inputs):
     np.testing.assert_allclose(linear(name, weights, 1)(x), inputs, rtol=0.02)
 
 
+@pytest.mark.parametrize("name", ERRORS)
+@pytest.mark.parametrize("value", [0.3, -0.3])
+def test_equal_weights_keep_their_value(name, value):
+    weights = np.full((2, 64), value, np.float32)
+    np.testing.assert_allclose(decoded(name, weights), weights, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", INTEGER)
+def test_a_length_that_is_no_multiple_is_still_multiplied_in_integers(name):
+    weights, x = random(70, 301), random(33, 301)
+    executable = linear(name, weights)
+    assert sum(x.nbytes for x in executable.constants) < weights.nbytes * 0.4
+    assert 1e-3 < relative(executable(x), x @ weights.T) < ERRORS[name]
+    assert methods_of(executable) >= methods_of(linear(name, random(70, 320)))
+
+
+@pytest.mark.parametrize("taps, stride", [(7, 2), (16, 16)])
+@pytest.mark.parametrize("name", INTEGER)
+def test_a_first_layer_of_three_channels(name, taps, stride):
+    weights, x = random(96, 3, taps, taps), random(2, 3, 32, 37)
+    module = module_of(lambda x: R.nn.conv2d(x, Constant(weights), strides=stride, padding=3), x)
+    assert [layer[2] for layer in quantize_weights(module, format_named(name)).attrs["layers"]] == [name]
+    expected = F.conv2d(*exact(x, weights), stride=stride, padding=3)
+    assert 1e-3 < relative(supple.compile(module, quantize=name)(x), expected) < 1.3 * ERRORS[name]
+
+
+def test_a_depthwise_convolution_is_left_alone():
+    module = module_of(lambda x: R.nn.conv2d(x, Constant(random(64, 1, 11, 11)), groups=64), (1, 64, 16, 16))
+    assert quantize_weights(module, format_named("w8a8")) is module
+
+
+@pytest.mark.parametrize("taps", [1, 9])
+def test_the_errors_of_weights_cancel_for_inputs_that_are_alike(taps):
+    weights = random(200, 32 * 9)
+    integers, scales, _ = format_named("w8a8").encode(weights, taps)
+    steps = weights / scales[:, None]
+    spans = (200, taps, -1) if taps > 1 else (200, -1)
+    ours, nearest = ((x - steps).reshape(spans).sum(1) for x in (integers, np.rint(steps)))
+    assert np.linalg.norm(ours) < 0.75 * np.linalg.norm(nearest)
+
+
 @pytest.mark.parametrize(
     "taps, options",
     [(1, {}), (1, {"stride": 2, "padding": 1}), (3, {"padding": 1}), (3, {"stride": 2, "dilation": 2, "groups": 2})],

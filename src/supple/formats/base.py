@@ -41,17 +41,27 @@ class IntegerFormat(Format):
     The last two parts are those scales, and the sum of each output's integers.
     """
 
+    multiple: int = 1  # of which a run of terms should be. Zeros are added to make it so.
+
     @abstractmethod
-    def round(self, rows: Array) -> tuple[Sequence[Array], Array, Array]:
+    def round(self, rows: Array, taps: int) -> tuple[Sequence[Array], Array, Array]:
         """For some rows of a matrix: the parts that hold their integers, those integers as floats, and their scales."""
 
     @abstractmethod
     def integer(self, parts: Sequence[Tensor], output: Dim, position: Dim) -> Expr:
         """One element before it is scaled, in int8."""
 
-    def encode(self, matrix: Array) -> Sequence[Array] | None:
+    @abstractmethod
+    def takes(self, inputs: int) -> bool:
+        """Whether it can hold a matrix with rows of this length."""
+
+    def encode(self, matrix: Array, taps: int = 1) -> Sequence[Array] | None:
+        """A convolution's row holds the weights of all channels for each of its `taps` in turn."""
+        if not self.takes(matrix.shape[1]):
+            return None
+
         def with_sums(rows: Array) -> list[Array]:
-            parts, integers, scales = self.round(rows)
+            parts, integers, scales = self.round(rows, taps)
             return [*parts, scales, integers.sum(1)]
 
         *parts, sums = by_rows(with_sums, matrix)
@@ -64,6 +74,24 @@ class IntegerFormat(Format):
 def sums_fit(inputs: int, largest_mean: int) -> bool:
     """Whether no sum overflows int32, given a bound on the mean of the weights of one sign."""
     return inputs * largest_mean * _LARGEST_ACTIVATION < 1 << 31
+
+
+def balanced(steps: Array, taps: int) -> Array:
+    """Whole numbers near `steps`, whose errors sum to about 0 over each window, or over a row that has no windows.
+
+    Inputs have much in common: a mean, after ReLU or GELU, and most of their value, within a window. Errors that cancel
+    do not pass that on. The weights that are nearest a half are the ones to go the other way.
+    """
+    errors = (nearest := np.rint(steps)) - steps
+    if taps == 1:  # a shift by the mean error moves as many as it takes, with no sorting
+        shifted: Array = np.rint(steps - errors.mean(1, keepdims=True))
+        return shifted
+    errors = errors.reshape(len(steps), taps, -1)
+    excess = np.rint(errors.sum(1, keepdims=True))
+    leaning = errors * (sign := np.sign(excess))
+    staying = np.take_along_axis(np.sort(leaning, 1), -1 - np.abs(excess).astype(np.intp), 1)
+    moved: Array = nearest - (sign * (leaning > staying)).reshape(steps.shape)
+    return moved
 
 
 def by_rows(encode: Callable[[Array], Sequence[Array]], matrix: Array) -> list[Array]:
@@ -79,6 +107,13 @@ def stored_scales(exact: Array) -> Array:
         scales = exact.astype(np.float16)
     scales = np.where(np.abs(scales) < np.abs(exact), np.nextafter(scales, np.copysign(np.inf, scales)), scales)
     return scales if (np.abs(scales) <= np.abs(exact) * _SCALE_SLACK).all() else exact
+
+
+def extremes(groups: Array) -> Array:
+    """Each group's largest weight, with its sign."""
+    low, high = groups.min(-1), groups.max(-1)
+    largest: Array = np.where(-low > high, low, high)
+    return largest
 
 
 def in_steps(groups: Array, scales: Array) -> Array:

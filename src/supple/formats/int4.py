@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from supple.arith import Dim
-from supple.formats.base import Format, by_rows, in_steps, stored_scales
+from supple.formats.base import Format, by_rows, extremes, in_steps, stored_scales
 from supple.kernel.evaluate import Array
 from supple.kernel.expr import Expr
 from supple.kernel.scalar import as_expr, cast
@@ -27,8 +27,7 @@ def _codes(steps: Array) -> Array:
 
 
 def _best_scales(groups: Array) -> Array:
-    low, high = groups.min(-1), groups.max(-1)
-    extreme = np.where(-low > high, low, high)
+    extreme = extremes(groups)
     relative = in_steps(groups, extreme)
     best, gain = np.zeros((2, len(groups)), np.float32)
     for code in _EXTREME_CODES:

@@ -2,7 +2,8 @@
 
 A weight is a code from -8 to 7, times a whole number from 1 to 8 for its group of 32 inputs, times a scale for its
 output. The first product fits a byte, so the sum needs no scaling on the way, and four weights are decoded at once in
-the bytes of a word. Each group takes the multiple that gives it the least error.
+the bytes of a word. Each group takes the multiple that gives it the least error, and the scale is then fitted by least
+squares.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from supple.arith import Dim
-from supple.formats.base import IntegerFormat, in_steps, sums_fit
+from supple.formats.base import IntegerFormat, extremes, in_steps, sums_fit
 from supple.kernel.evaluate import Array
 from supple.kernel.expr import Expr
 from supple.kernel.scalar import as_expr, cast
@@ -20,19 +21,19 @@ from supple.kernel.tensor import Tensor
 
 _GROUP = 32
 _LARGEST_MULTIPLE = 8  # so that two weights never pass 128, and AVX2's sum of two products never saturates
-_EXTREME_CODE = 7.9  # that an output's largest weight is given, before it is clipped to the codes
+_EXTREME_CODE = -8  # that an output's largest weight is given, whatever its sign
 _EACH_BYTE = 0x01010101
 
 
 class W4A8(IntegerFormat):
     name = "w4a8"
+    multiple = _GROUP
 
-    def encode(self, matrix: Array) -> Sequence[Array] | None:
-        is_fit = matrix.shape[1] % _GROUP == 0 and sums_fit(matrix.shape[1], 8 * _LARGEST_MULTIPLE)
-        return super().encode(matrix) if is_fit else None
+    def takes(self, inputs: int) -> bool:
+        return inputs % _GROUP == 0 and sums_fit(inputs, 8 * _LARGEST_MULTIPLE)
 
-    def round(self, rows: Array) -> tuple[Sequence[Array], Array, Array]:
-        scales = np.abs(rows).max(1) / np.float32(_EXTREME_CODE * _LARGEST_MULTIPLE)
+    def round(self, rows: Array, taps: int) -> tuple[Sequence[Array], Array, Array]:
+        scales = extremes(rows) / np.float32(_EXTREME_CODE * _LARGEST_MULTIPLE)
         groups = in_steps(rows, scales).reshape(len(rows), -1, _GROUP)
 
         def codes_at(multiples: Array) -> Array:
@@ -51,7 +52,9 @@ class W4A8(IntegerFormat):
         # The low halves of a word's bytes hold four weights, and the high halves the next four.
         nibbles = (codes + 8).astype(np.uint8).reshape(len(rows), -1, 2, 4)
         words = (nibbles[:, :, 0] | nibbles[:, :, 1] << 4).view("<i4")[..., 0]
-        return [words, multiples.astype(np.uint8)], (codes * multiples[..., None]).reshape(rows.shape), scales
+        integers = codes * multiples[..., None]
+        fit, weight = (np.einsum("ijk,ijk->i", integers, other) for other in (groups, integers))
+        return [words, multiples.astype(np.uint8)], integers.reshape(rows.shape), scales * (fit / weight.clip(1))
 
     def integer(self, parts: Sequence[Tensor], output: Dim, position: Dim) -> Expr:
         words, multiples = parts[:2]

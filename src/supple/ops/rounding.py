@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from supple import dtypes
 from supple.kernel.expr import Expr
-from supple.kernel.scalar import apply, cast, fma
+from supple.kernel.scalar import apply, cast, fma, reinterpret
 from supple.kernel.tensor import Tensor
 from supple.ops import validate
 from supple.ops.broadcasting import converted, elementwise
@@ -16,6 +18,13 @@ _STEPS = 254.9  # over a range. The zero point is rounded too, and the largest v
 _SMALLEST_SCALE = 1e-37  # whose inverse is finite
 
 
+def _furthest(x: Tensor, axes: Sequence[int], bits: str, zero: int) -> Tensor:
+    """An end of the range. As integers, the bits of floats of one sign have their order, with NaN beyond infinity, and
+    a maximum is one instruction. Signed ones rank the positive floats highest, and unsigned ones the negative."""
+    largest = reduced("max", elementwise(lambda value: reinterpret(value, bits), x, result=bits), axes)
+    return elementwise(lambda end: reinterpret(apply("max", end, zero), "float32"), largest, result="float32")
+
+
 @operator("nn", internal=True)
 def round_to_bytes(data: Tensor, axes: Axes, dtype: str) -> tuple[Tensor, Tensor, Tensor]:
     """Codes, with a float32 scale and an int32 zero point for each range over `axes`: `(codes - zero) * scale`.
@@ -25,8 +34,7 @@ def round_to_bytes(data: Tensor, axes: Axes, dtype: str) -> tuple[Tensor, Tensor
     validate.choice(dtype, ("uint8", "int8"), "dtype")
     FLOAT.check(data.dtype)
     x, along, lowest = converted(data, "float32"), validate.axes(axes, data.ndim), int(dtypes.limits(dtype)[0])
-    low = elementwise(lambda end: apply("min", end, 0), reduced("min", x, along))
-    high = elementwise(lambda end: apply("max", end, 0), reduced("max", x, along))
+    low, high = _furthest(x, along, "uint32", 1 << 31), _furthest(x, along, "int32", 0)
     scale = elementwise(lambda a, b: apply("max", b * (1 / _STEPS) - a * (1 / _STEPS), _SMALLEST_SCALE), low, high)
     inverse = elementwise(lambda step: 1 / step, scale)
     zero = elementwise(lambda a, factor: apply("round", -a * factor), low, inverse)

@@ -2,7 +2,8 @@
 
 A product reads its weights through the format's definition, which fusion composes into it. With an integer format its
 other operand is rounded to 8 bits when the program runs: each row by its own range, and under a window of several
-pixels, each image. Convolutions are taken only where their arithmetic gets faster, since their weights are small.
+pixels, each image. Zero weights lengthen a run of terms to what the format's instructions take whole. Convolutions are
+taken only where their arithmetic gets faster, since their weights are small.
 
 A layer is left alone if it is in float64, if it has a weight that is not finite, or if the format declines it. An
 embedding that shares its table with a rounded product reads the rounded table too, so that the original is not kept.
@@ -12,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,11 @@ from supple.passes.rewrite import CallSite, rewrite_calls
 
 _ROUNDED = ("float32", "float16", "bfloat16")
 _CONVOLUTIONS = {f"nn.conv{rank}d": rank for rank in SPATIAL_AXES}
-# For one output of a convolution. Below these, as in depthwise and first layers, rounding costs what it would save.
-_FEWEST_CHANNELS, _FEWEST_TERMS = 16, 96
+# In float32 multiply-adds: a narrow one on the slowest CPU that has it, rescaling an output, and rounding an input.
+_NARROW_TERM, _RESCALING, _ROUNDING = 0.5, 8, 16
+# For an output of a convolution. A shorter sum has too few terms for their errors to average out.
+_FEWEST_TERMS = 96
+_FEWEST_LENGTHENED = 32  # inputs of a matrix
 _MEASURED_OUTPUTS = 8
 
 
@@ -44,6 +48,7 @@ class _Weights:
 
     constant: Constant
     order: tuple[int, ...]
+    zeros: tuple[int, ...] = ()  # after the end of each of the last axes
 
     @staticmethod
     def behind(site: CallSite, x: Expr, order: Sequence[int]) -> _Weights | None:
@@ -59,6 +64,31 @@ class _Weights:
     def values(self) -> Array:
         return self.constant.data.transpose(self.order)
 
+    @property
+    def margins(self) -> tuple[int, ...]:
+        return (0,) * (len(self.order) - len(self.zeros)) + self.zeros
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size + more for size, more in zip(self.values.shape, self.margins, strict=True))
+
+    def matrix(self) -> Array:
+        whole = np.pad(self.values, [(0, more) for more in self.margins]) if any(self.zeros) else self.values
+        return np.ascontiguousarray(whole, np.float32).reshape(self.shape[0], math.prod(self.shape[1:]))
+
+    def in_runs_of(self, multiple: int) -> _Weights:
+        """With the fewest zeros that make the last axis a multiple."""
+        return replace(self, zeros=(-self.values.shape[-1] % multiple,))
+
+    def in_rows_of(self, multiple: int) -> _Weights:
+        """With the fewest zeros that make the last two axes together a multiple."""
+        taps, channels = self.values.shape[-2:]
+        choices = (
+            replace(self, zeros=(-taps % (multiple // math.gcd(multiple, channels + more)), more))
+            for more in range(multiple)
+        )
+        return min(choices, key=lambda x: math.prod(x.shape))
+
 
 class _Quantizer:
     def __init__(self, format: Format, dots: Collection[tuple[str, str]]) -> None:
@@ -67,21 +97,26 @@ class _Quantizer:
         self.layers: list[tuple[Any, ...]] = []
         # Signed and unsigned codes give the same sums, and Arm's older cores multiply only signed ones.
         self._codes = "int8" if ("int8", "int8") in dots and ("uint8", "int8") not in dots else "uint8"
+        self._multiple = format.multiple if isinstance(format, IntegerFormat) else 1
         self._activations = format.activations if (format.activations, format.activations) in dots else None
 
     def _takes(self, site: CallSite, weights: _Weights | None) -> bool:
         if weights is None or not {dtype_of(site), dtype_of(site.args[0])} <= set(_ROUNDED):
             return False
         if weights not in self._parts:
-            shape = weights.values.shape
-            matrix = np.ascontiguousarray(weights.values, np.float32).reshape(shape[0], math.prod(shape[1:]))
-            parts = self._format.encode(matrix) if matrix.size and np.isfinite(matrix).all() else None
+            matrix = weights.matrix()
+            parts = self._encode(matrix, weights) if matrix.size and np.isfinite(matrix).all() else None
             self._parts[weights] = [Constant(part, weights.constant.vdevice) for part in parts or ()]
             stored, error = (
                 (self._format.name, self._error(parts, matrix)) if parts else (dtype_of(weights.constant), 0.0)
             )
             self.layers.append((site.op.name.removeprefix("nn."), weights.constant.data.shape, stored, error))
         return bool(self._parts[weights])
+
+    def _encode(self, matrix: Array, weights: _Weights) -> Sequence[Array] | None:
+        if isinstance(self._format, IntegerFormat):
+            return self._format.encode(matrix, math.prod(weights.shape[1:-1]))
+        return self._format.encode(matrix)
 
     def _error(self, parts: Sequence[Array], matrix: Array) -> float:
         """The root mean square of the rounding over that of the weights, on some outputs."""
@@ -91,9 +126,10 @@ class _Quantizer:
         misses = evaluate(value, axes, dict(zip(tensors, parts, strict=True))).reshape(exact.shape) - exact
         return float(np.linalg.norm(misses) / (np.linalg.norm(exact) or 1))
 
-    def _read(self, site: CallSite, weights: _Weights, element: Callable[..., scalars.Expr]) -> Expr:
+    def _read(
+        self, site: CallSite, weights: _Weights, element: Callable[..., scalars.Expr], shape: Sequence[int]
+    ) -> Expr:
         """The tensor that `element`, a method of the format, defines."""
-        shape = weights.values.shape
 
         def definition(*parts: TensorProxy) -> Tensor:
             return compute(shape, lambda output, *rest: element(unwrap(parts), output, arith.ravel(rest, shape[1:])))
@@ -106,9 +142,9 @@ class _Quantizer:
         """`multiply(data, weights, dtype of the sums)` in float32. An output reads `data`'s last `spanned` axes."""
         if not isinstance(self._format, IntegerFormat):
             rounded = cast(data, self._activations or dtype_of(data))
-            return multiply(rounded, self._read(site, weights, self._format.decode), "float32")
+            return multiply(rounded, self._read(site, weights, self._format.decode, weights.shape), "float32")
         rounded = ops.nn.round_to_bytes(data, tuple(range(-spanned, 0)), self._codes)
-        sums = multiply(rounded[0], self._read(site, weights, self._format.integer), "int32")
+        sums = multiply(rounded[0], self._read(site, weights, self._format.integer, weights.shape), "int32")
         return ops.nn.rescale(sums, rounded[1], rounded[2], *self._parts[weights][-2:])
 
     def layer(self, site: CallSite) -> Expr | None:
@@ -117,11 +153,17 @@ class _Quantizer:
         is_faster = isinstance(self._format, IntegerFormat) or self._activations
         return self._convolution(site) if site.op.name in _CONVOLUTIONS and site.is_sized and is_faster else None
 
+    def _matrix(self, site: CallSite, x: Expr, order: Sequence[int]) -> _Weights | None:
+        weights = _Weights.behind(site, x, order)
+        is_long = weights is not None and weights.shape[1] >= _FEWEST_LENGTHENED
+        return weights.in_runs_of(self._multiple) if weights and is_long else weights
+
     def _linear(self, site: CallSite) -> Expr | None:
         data, weight, *rest = site.args
-        weights = _Weights.behind(site, weight, (1, 0) if site.op is ops.matmul else (0, 1))
+        weights = self._matrix(site, weight, (1, 0) if site.op is ops.matmul else (0, 1))
         if weights is None or not self._takes(site, weights):
             return None
+        data = _padded(data, [(0, 0)] * (rank_of(data) - 1) + [(0, weights.margins[-1])])
         total = self._product(site, weights, data, 1, lambda x, w, dtype: ops.linear(x, w, None, dtype))
         if rest and not isinstance(rest[0], NoneValue):
             total = ops.add(total, cast(rest[0], "float32"))
@@ -131,20 +173,20 @@ class _Quantizer:
         (data, weight), attrs, rank = site.args, site.attrs, _CONVOLUTIONS[site.op.name]
         image, filters = (f"{first}{SPATIAL_AXES[rank]}{last}" for first, last in ("NC", "OI"))
         weights = _Weights.behind(site, weight, list(map(attrs["kernel_layout"].index, filters)))
-        if weights is None or weights.values.shape[-1] < _FEWEST_CHANNELS or weights.values[:1].size < _FEWEST_TERMS:
+        if weights is None:
             return None
-        if not self._takes(site, weights):
+        strides, gaps = (validate.integers(attrs[name], rank, name) for name in ("strides", "dilation"))
+        is_pointwise, groups = set(weights.shape[1:-1]) == {1}, attrs["groups"]
+        if groups == 1:  # the pixels of a row, with all their channels, are then one run of terms
+            weights = (weights.in_rows_of if gaps[-1] == 1 and not is_pointwise else weights.in_runs_of)(self._multiple)
+        elif weights.shape[-1] % max(self._multiple, 2):  # as in a depthwise one, whose terms do not lie side by side
+            return None
+        if not _pays(weights, groups, 1 if is_pointwise else math.prod(strides)) or not self._takes(site, weights):
             return None
         # Zeros are put around the image before it is rounded, and so become its zero point.
-        widths: list[Dim] = [
-            width for sides in zip(*padding_sides(attrs["padding"], rank), strict=True) for width in sides
-        ]
-        data = _relaid(data, attrs["data_layout"], image)
-        data = ops.nn.pad(data, [0, 0, *widths, 0, 0]) if any(width != 0 for width in widths) else data
-        strides, is_pointwise = (
-            validate.integers(attrs["strides"], rank, "strides"),
-            set(weights.values.shape[1:-1]) == {1},
-        )
+        before, after = padding_sides(attrs["padding"], rank)
+        sides = zip((0, *before, 0), (0, *after, 0), weights.margins, strict=True)
+        data = _padded(_relaid(data, attrs["data_layout"], image), [(a, b + more) for a, b, more in sides])
         if is_pointwise and set(strides) != {1}:
             data, strides = (
                 ops.strided_slice(data, list(range(1, rank + 1)), [0] * rank, shape_of(data)[1:-1], strides),
@@ -152,7 +194,7 @@ class _Quantizer:
             )
 
         def convolve(x: Expr, w: Expr, dtype: str) -> Expr:
-            result: Expr = site.op(x, w, strides, 0, attrs["dilation"], attrs["groups"], image, filters, None, dtype)
+            result: Expr = site.op(x, w, strides, 0, gaps, groups, image, filters, None, dtype)
             return result
 
         total = self._product(site, weights, data, 1 if is_pointwise else rank + 1, convolve)
@@ -161,10 +203,27 @@ class _Quantizer:
     def lookup(self, site: CallSite) -> Expr | None:
         if site.op is not ops.nn.embedding or not site.is_sized or rank_of(site.args[0]) != 2:
             return None
-        weights = _Weights.behind(site, site.args[0], (0, 1))
+        weights = self._matrix(site, site.args[0], (0, 1))
         if weights is None or not self._parts.get(weights):
             return None
-        return cast(ops.nn.embedding(self._read(site, weights, self._format.decode), site.args[1]), dtype_of(site))
+        table = self._read(site, weights, self._format.decode, weights.values.shape)
+        return cast(ops.nn.embedding(table, site.args[1]), dtype_of(site))
+
+
+def _pays(weights: _Weights, groups: Dim, pixels: int) -> bool:
+    """Whether a convolution saves more than it takes to round its input, which has `pixels` for each of its own."""
+    terms = math.prod(weights.values.shape[1:])
+    saved = terms - _NARROW_TERM * math.prod(weights.shape[1:]) - _RESCALING
+    return (
+        terms >= _FEWEST_TERMS
+        and isinstance(groups, int)
+        and weights.shape[0] * saved > _ROUNDING * groups * weights.shape[-1] * pixels
+    )
+
+
+def _padded(x: Expr, sides: Sequence[tuple[Dim, Dim]]) -> Expr:
+    widths = [width for pair in sides for width in pair]
+    return ops.nn.pad(x, widths) if any(width != 0 for width in widths) else x
 
 
 def _relaid(x: Expr, layout: str, wanted: str) -> Expr:

@@ -60,10 +60,10 @@ def quantize_for_peers(model: torch.nn.Module, samples: Sequence[Inputs], folder
 
 
 def answers(results: np.ndarray) -> np.ndarray:
-    """Each image's top class, or each passage's nearest neighbour by the cosine of their mean embeddings."""
+    """Each image's top class, or each input's nearest neighbour by the cosine of their mean embeddings."""
     if results.ndim == 2:
         return results.argmax(1)
-    embeddings = results.mean(1)
+    embeddings = results.mean(1 if results.ndim == 3 else (2, 3))
     embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
     return (embeddings @ embeddings.T - 2 * np.eye(len(embeddings))).argmax(1)
 

@@ -264,3 +264,10 @@ def test_bad_sources(arguments, kind, words):
     with pytest.raises(kind, match=words) as caught:
         supple.compile(*arguments)
     assert isinstance(caught.value, supple.SuppleError)
+
+
+def test_a_model_that_torch_compile_has_wrapped():
+    model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+    wrapped = torch.compile(model, backend="supple")
+    executable = supple.compile(wrapped, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    torch.testing.assert_close(executable(x[:3]), model(x[:3]))

@@ -54,6 +54,7 @@ def import_model(
         raise SuppleTypeError("a PyTorch model needs example arguments, as in supple.compile(model, (x,))")
     if not isinstance(kwargs, Mapping | None):
         raise SuppleTypeError(f"kwargs must be a dict of example arguments, not {type(kwargs).__name__}")
+    source = getattr(source, "_orig_mod", source)  # torch.compile's wrapper hides the model's signature
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
     try:
         arguments = arguments_of(signature_of(source), len(args), list(kwargs or ()))

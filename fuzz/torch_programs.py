@@ -6,6 +6,7 @@ arguments, so the templates need no rules for shapes. The first call is the exam
 
 from __future__ import annotations
 
+import math
 import random
 import string
 from collections.abc import Callable, Sequence
@@ -70,6 +71,8 @@ class Program(string.Formatter):
         self._fields: dict[str, Any] = {}
         self.calls: list[dict[str, torch.Tensor]] = [{} for _ in range(calls)]
         axes = [self._sizes(is_dynamic=axis == 0 or rng.random() < 0.4) for axis in range(rng.choice((1, 2, 2, 3)))]
+        while max(map(math.prod, zip(*axes, strict=True))) > LARGEST:
+            axes.pop()
         self._argument(list(zip(*rng.sample(axes, len(axes)), strict=True)), self._numbers)
         self._scopes = self._run([])
         while len(self._lines) < steps:

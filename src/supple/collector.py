@@ -16,6 +16,7 @@ from supple.arith.expr import forget_results
 from supple.runtime.constants import trim_heap
 
 _NEVER = 1 << 30
+_YOUNG = 20_000  # allocations between collections, of which most are freed by then
 _held = threading.Lock()
 _thresholds = list(gc.get_threshold())  # the user's
 
@@ -38,7 +39,7 @@ def collecting_once() -> Iterator[None]:
         return
     try:
         _thresholds[:] = gc.get_threshold()
-        gc.set_threshold(_thresholds[0], _NEVER, _NEVER)
+        gc.set_threshold(_thresholds[0] and max(_thresholds[0], _YOUNG), _NEVER, _NEVER)
         yield
         forget_results()  # they lie scattered over the heap, and would keep much of it from being returned
         gc.collect(1)

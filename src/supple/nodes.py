@@ -4,28 +4,38 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 T = TypeVar("T", bound=Hashable)
 R = TypeVar("R", covariant=True)
 
-_TABLE: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+# A `WeakValueDictionary` runs Python code for each lookup, insertion and removal, and takes a tenth of a compilation.
+_TABLE: dict[Hashable, ref[Any]] = {}
 
 
 @cache
-def _fields(cls: type) -> tuple[dataclasses.Field[Any], ...]:
-    return dataclasses.fields(cls)
+def _fields(cls: type) -> dict[str, Any]:
+    """With their defaults."""
+    return {field.name: field.default for field in dataclasses.fields(cls)}
 
 
 class _Interning(type):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if missing := _fields(cls)[len(args) :]:
-            args += tuple([kwargs.pop(field.name, field.default) for field in missing])
-        key = (cls, *cls._identity(args))  # type: ignore[attr-defined]
-        node = _TABLE.get(key)
-        return _TABLE.setdefault(key, super().__call__(*args, **kwargs)) if node is None else node
+    def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        fields = _fields(cls)
+        if len(args) < len(fields):
+            args += tuple([kwargs.get(*field) for field in fields.items()][len(args) :])
+        key = cls, cls._identity(args)
+        if (known := _TABLE.get(key)) is not None and (node := known()) is not None:
+            return node
+        new = object.__new__(cls)
+        new.__dict__.update(zip(fields, args, strict=True))
+        new.__post_init__()
+        entry = ref(new, partial(_TABLE.pop, key))
+        while (node := _TABLE.setdefault(key, entry)()) is None:
+            pass  # another thread is about to remove the entry of a node that has died
+        return node
 
 
 class Interned(metaclass=_Interning):
@@ -35,20 +45,23 @@ class Interned(metaclass=_Interning):
     def _identity(fields: tuple[Any, ...]) -> tuple[Any, ...]:
         return fields
 
+    def __post_init__(self) -> None:
+        pass
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, field.name) for field in _fields(type(self)))
+        return type(self), tuple(getattr(self, name) for name in _fields(type(self)))
 
 
 class lazy(Generic[R]):
     """`functools.cached_property` without its lock, which before Python 3.12 a forked child may find taken for good."""
 
     def __init__(self, compute: Callable[[Any], R]) -> None:
-        self._compute, self.__doc__ = compute, compute.__doc__
+        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
 
     def __get__(self, node: Any, owner: type | None = None) -> R:
         if node is None:
             return self  # type: ignore[return-value]
-        value: R = node.__dict__.setdefault(self._compute.__name__, self._compute(node))
+        value: R = node.__dict__.setdefault(self._name, self._compute(node))
         return value
 
 
@@ -71,6 +84,10 @@ class Attrs(Mapping[str, Any]):
         return Attrs({**self._items, **other})
 
     def __repr__(self) -> str:
+        return self._text
+
+    @lazy
+    def _text(self) -> str:
         return repr(dict(sorted(self._items.items())))
 
     def __eq__(self, other: object) -> bool:

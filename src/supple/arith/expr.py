@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
 
 from supple.conditions import BUILDING, called_by_user
@@ -17,6 +18,7 @@ from supple.nodes import Interned, lazy
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
+_KEY = attrgetter("key")
 _forgetters: list[Callable[[], None]] = []
 
 
@@ -59,30 +61,38 @@ class Sym(Interned):
         return 1 + max((x.depth for x in self.operands if isinstance(x, Sym)), default=0)
 
     @lazy
+    def samples(self) -> Samples:
+        """Its values at a few points of its variables' ranges. A claim that fails at one has no proof to search for."""
+        return self._samples()
+
+    def _samples(self) -> Samples:
+        raise NotImplementedError
+
+    @lazy
     def key(self) -> str:
         """Orders terms the same way in every run."""
         return repr(self)
 
     def __add__(self, other: Dim) -> Dim:
-        return _add(self, other) if isinstance(other, int | Sym) else NotImplemented
+        return _add(self, other) if isinstance(other, Dim) else NotImplemented
 
     def __sub__(self, other: Dim) -> Dim:
-        return _add(self, -other) if isinstance(other, int | Sym) else NotImplemented
+        return _subtract(self, other) if isinstance(other, Dim) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        return _multiply(self, other) if isinstance(other, int | Sym) else NotImplemented
+        return _multiply(self, other) if isinstance(other, Dim) else NotImplemented
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return simplify.floordiv(self, other) if isinstance(other, int | Sym) else NotImplemented
+        return simplify.floordiv(self, other) if isinstance(other, Dim) else NotImplemented
 
     def __mod__(self, other: Dim) -> Dim:
-        return simplify.mod(self, other) if isinstance(other, int | Sym) else NotImplemented
+        return simplify.mod(self, other) if isinstance(other, Dim) else NotImplemented
 
     def __radd__(self, other: int) -> Dim:
         return self.__add__(other)
 
     def __rsub__(self, other: int) -> Dim:
-        return _add(-self, other) if isinstance(other, int) else NotImplemented
+        return _subtract(other, self) if isinstance(other, int) else NotImplemented
 
     def __rmul__(self, other: int) -> Dim:
         return self.__mul__(other)
@@ -112,6 +122,14 @@ class Sym(Interned):
 
 Dim: TypeAlias = int | Sym
 Monomial: TypeAlias = tuple[Sym, ...]
+Samples: TypeAlias = tuple[int | None, ...]  # None where a range is empty, or a divisor is zero
+
+# For each sample: how far above its start a size lies, and whether a bounded variable is at its last value.
+_POINTS = ((1, False), (1009, False), (1009, True))
+
+
+def samples_of(x: Dim) -> Samples:
+    return x.samples if isinstance(x, Sym) else (x,) * len(_POINTS)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -146,6 +164,14 @@ class Symbol(Sym):
     def key(self) -> str:
         return f"{self.name} {self.start} {self.stop}"
 
+    def _samples(self) -> Samples:
+        if self.stop is None:
+            starts = zip(samples_of(-2 if self.start is None else self.start), _POINTS, strict=True)
+            return tuple([None if start is None else start + size for start, (size, _) in starts])
+        first = self.stop - 1 if self.start is None else self.start
+        ranges = zip(samples_of(first), samples_of(self.stop), _POINTS, strict=True)
+        return tuple([None if a is None or b is None or a >= b else b - 1 if last else a for a, b, (_, last) in ranges])
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Binary(Sym):
@@ -158,21 +184,29 @@ class Binary(Sym):
     def operands(self) -> tuple[Dim, ...]:
         return self.left, self.right
 
+    @staticmethod
+    def _value(a: int, b: int) -> int | None:
+        raise NotImplementedError
+
+    def _samples(self) -> Samples:
+        pairs = zip(samples_of(self.left), samples_of(self.right), strict=True)
+        return tuple([None if a is None or b is None else self._value(a, b) for a, b in pairs])
+
 
 class FloorDiv(Binary):
-    pass
+    _value = staticmethod(lambda a, b: a // b if b else None)
 
 
 class Mod(Binary):
-    pass
+    _value = staticmethod(lambda a, b: a % b if b else None)
 
 
 class Min(Binary):
-    pass
+    _value = staticmethod(lambda a, b: min(a, b))
 
 
 class Max(Binary):
-    pass
+    _value = staticmethod(lambda a, b: max(a, b))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -181,9 +215,26 @@ class Sum(Sym):
 
     terms: tuple[tuple[Monomial, int], ...]
 
+    @lazy
+    def atoms(self) -> tuple[Sym, ...]:
+        return tuple({atom: None for monomial, _ in self.terms for atom in monomial})
+
     @property
     def operands(self) -> tuple[Dim, ...]:
-        return tuple(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
+        return self.atoms
+
+    def _samples(self) -> Samples:
+        return tuple(map(self._sample, range(len(_POINTS))))
+
+    def _sample(self, point: int) -> int | None:
+        result = 0
+        for monomial, term in self.terms:
+            for atom in monomial:
+                if (factor := atom.samples[point]) is None:
+                    return None
+                term *= factor
+            result += term
+        return result
 
 
 def terms(x: Dim) -> tuple[tuple[Monomial, int], ...]:
@@ -198,20 +249,24 @@ def from_terms(items: Iterable[tuple[Monomial, int]]) -> Dim:
     merged: dict[Monomial, int] = {}
     for monomial, coefficient in items:
         merged[monomial] = merged.get(monomial, 0) + coefficient
+    constant = merged.pop((), 0)
     kept = [term for term in merged.items() if term[1]]
-    match kept:
-        case []:
-            return 0
-        case [((), constant)]:
-            return constant
-        case [((atom,), 1)]:
-            return atom
-    return Sum(tuple(sorted(kept, key=lambda term: (not term[0], [atom.key for atom in term[0]]))))
+    if len(kept) > 1:
+        kept.sort(key=_term_key)
+    elif not kept:
+        return constant
+    elif not constant and kept[0][1] == len(kept[0][0]) == 1:
+        return kept[0][0][0]
+    return Sum((*kept, ((), constant)) if constant else tuple(kept))
+
+
+def _term_key(term: tuple[Monomial, int]) -> tuple[str, ...]:
+    return tuple(map(_KEY, term[0]))
 
 
 def atoms(x: Dim) -> tuple[Sym, ...]:
     """The factors of its terms, each once."""
-    return tuple(dict.fromkeys(atom for monomial, _ in terms(x) for atom in monomial))
+    return x.atoms if isinstance(x, Sum) else (x,) if isinstance(x, Sym) else ()
 
 
 def symbols(x: Dim) -> frozenset[Symbol]:
@@ -220,7 +275,7 @@ def symbols(x: Dim) -> frozenset[Symbol]:
 
 def symbols_of(dims: Iterable[Dim]) -> list[Symbol]:
     """The variables of several expressions, in a fixed order."""
-    return sorted(frozenset().union(*map(symbols, dims)), key=lambda symbol: symbol.key)
+    return sorted(frozenset().union(*map(symbols, dims)), key=_KEY)
 
 
 def total(dims: Iterable[Dim]) -> Dim:
@@ -240,14 +295,20 @@ def _add(a: Dim, b: Dim) -> Dim:
 
 
 @remembered
+def _subtract(a: Dim, b: Dim) -> Dim:
+    return from_terms((*terms(a), *[(monomial, -coefficient) for monomial, coefficient in terms(b)]))
+
+
+@remembered
 def _multiply(a: Dim, b: Dim) -> Dim:
     return from_terms(
-        (tuple(sorted(left + right, key=lambda atom: atom.key)) if left and right else left or right, c * d)
+        (tuple(sorted(left + right, key=_KEY)) if left and right else left or right, c * d)
         for left, c in terms(a)
         for right, d in terms(b)
     )
 
 
+@remembered
 def linear_in(x: Dim, atom: Sym) -> tuple[Dim, Dim]:
     """Splits `x` into `slope * atom + rest`. Either part may still hold `atom`, in a power or inside another atom."""
     slope, rest = [], []

@@ -9,7 +9,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from numbers import Integral, Real
 
-from supple.arith.expr import Binary, Dim, FloorDiv, Max, Min, Mod, Sym, Symbol, atoms, linear_in, remembered, symbols
+from supple.arith.expr import (
+    Binary,
+    Dim,
+    FloorDiv,
+    Max,
+    Min,
+    Mod,
+    Sym,
+    Symbol,
+    atoms,
+    linear_in,
+    remembered,
+    samples_of,
+    symbols,
+)
 from supple.errors import SuppleTypeError
 from supple.nodes import post_order
 
@@ -24,7 +38,7 @@ class _Proof:
         if isinstance(x, int):
             return x >= 0
         self.steps -= 1
-        if self.steps < 0:
+        if self.steps < 0 or min(filter(None, x.samples), default=0) < 0:
             return False
         factors = atoms(x)
         for remainder in factors:
@@ -74,17 +88,19 @@ class _Proof:
 
 
 @remembered
-def _non_negative(x: Sym) -> bool:
-    return _Proof().non_negative(x)
+def _exceeds(a: Dim, b: Dim, margin: int) -> bool:
+    for high, low in zip(samples_of(a), samples_of(b), strict=True):
+        if high is not None and low is not None and high - low < margin:
+            return False
+    return _Proof().non_negative(a - b - margin)
 
 
 def prove_le(a: Dim, b: Dim) -> bool:
-    gap = b - a
-    return gap >= 0 if isinstance(gap, int) else _non_negative(gap)
+    return a <= b if isinstance(a, int) and isinstance(b, int) else _exceeds(b, a, 0)
 
 
 def prove_lt(a: Dim, b: Dim) -> bool:
-    return prove_le(a + 1, b)
+    return a < b if isinstance(a, int) and isinstance(b, int) else _exceeds(b, a, 1)
 
 
 def prove_eq(a: Dim, b: Dim) -> bool:

@@ -23,7 +23,6 @@ from supple.arith.expr import (
     product,
     remembered,
     terms,
-    total,
 )
 from supple.arith.prove import prove_le, prove_within
 from supple.errors import SuppleZeroDivisionError
@@ -153,8 +152,21 @@ def substitute(x: Dim, values: Mapping[Symbol, Dim]) -> Dim:
         return x
     if isinstance(x, Binary):
         return _REBUILD[type(x)](substitute(x.left, values), substitute(x.right, values))
-    new = {atom: substitute(atom, values) for atom in atoms(x)}
-    return total(product(new[atom] for atom in monomial) * coefficient for monomial, coefficient in terms(x))
+    return _with_atoms(x, tuple([substitute(atom, values) for atom in atoms(x)]))
+
+
+@remembered
+def _with_atoms(x: Dim, replacements: tuple[Dim, ...]) -> Dim:
+    new = dict(zip(atoms(x), replacements, strict=True))
+    return from_terms(
+        [
+            (factors, scale * coefficient)
+            for monomial, coefficient in terms(x)
+            for factors, scale in terms(
+                new[monomial[0]] if len(monomial) == 1 else product(map(new.__getitem__, monomial))
+            )
+        ]
+    )
 
 
 def evaluate(

@@ -19,7 +19,9 @@ from supple.nodes import Interned, lazy, post_order
 
 Scope: TypeAlias = Literal["global", "thread", "local", "shared"]
 ErrorKind: TypeAlias = Literal["ValueError", "IndexError", "ZeroDivisionError"]
+_Description: TypeAlias = "tuple[str, tuple[Expr, ...], int]"
 OPERANDS = attrgetter("operands")
+_LANES = attrgetter("lanes")
 _RESULT_DTYPES = {**dict.fromkeys(("eq", "ne", "lt", "le"), "bool"), "word2": "int32", "word4": "int32"}
 
 
@@ -60,22 +62,18 @@ class Buffer(Storage, Interned):
 class Expr(Interned):
     """A value of one dtype."""
 
-    @property
-    def dtype(self) -> str:
+    dtype: str
+    operands: tuple[Expr, ...]
+    lanes: int
+
+    def _describe(self) -> _Description:
+        """Its dtype, its operands and its lanes."""
         raise NotImplementedError
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return ()
-
-    @lazy
-    def lanes(self) -> int:
-        return max([1, *[operand.lanes for operand in self.operands]])
 
     @lazy
     def below(self) -> tuple[Expr, ...]:
         """Each node that it is made of once, operands first. Most values are searched many times."""
-        return tuple(post_order(self.operands, OPERANDS))
+        return tuple(post_order(self.operands, OPERANDS)) if self.operands else ()
 
     @lazy
     def symbols(self) -> frozenset[Symbol]:
@@ -84,7 +82,8 @@ class Expr(Interned):
         return frozenset().union(*map(arith.symbols, indices))
 
     def __post_init__(self) -> None:
-        _ = self.dtype, self.lanes  # cached from the leaves up, so that neither ever recurses
+        own = self.__dict__
+        own["dtype"], own["operands"], own["lanes"] = self._describe()
 
     def __add__(self, other: Operand) -> Expr:
         return scalar.apply("add", self, other)
@@ -150,18 +149,12 @@ class Expr(Interned):
 Operand: TypeAlias = Expr | Dim | float | bool
 
 
-class _Typed(Expr):
-    """A node that states its dtype."""
-
-    type: str
-
-    @property
-    def dtype(self) -> str:
-        return self.type
+def _widest(operands: tuple[Expr, ...]) -> int:
+    return max(map(_LANES, operands), default=1)
 
 
 @dataclass(frozen=True, eq=False)
-class Const(_Typed):
+class Const(Expr):
     """A number that its dtype holds exactly. An int64 constant is an `Index` instead."""
 
     value: int | float | bool
@@ -171,6 +164,9 @@ class Const(_Typed):
     def _identity(fields: tuple[Any, ...]) -> tuple[Any, ...]:
         return repr(fields[0]), fields[1]  # 0.0 is not -0.0, and NaN is NaN
 
+    def _describe(self) -> _Description:
+        return self.type, (), 1
+
 
 @dataclass(frozen=True, eq=False)
 class Index(Expr):
@@ -178,22 +174,20 @@ class Index(Expr):
 
     value: Dim
 
-    @property
-    def dtype(self) -> str:
-        return "int64"
+    def _describe(self) -> _Description:
+        return "int64", (), 1
 
 
 @dataclass(frozen=True, eq=False)
-class Var(_Typed):
+class Var(Expr):
     """A scalar parameter, or the value that a `Let` named."""
 
     name: str
     type: str
     width: int = 1
 
-    @property
-    def lanes(self) -> int:
-        return self.width
+    def _describe(self) -> _Description:
+        return self.type, (), self.width
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,13 +196,8 @@ class Lane(Expr):
 
     values: tuple[int, ...]
 
-    @property
-    def dtype(self) -> str:
-        return "int64"
-
-    @property
-    def lanes(self) -> int:
-        return len(self.values)
+    def _describe(self) -> _Description:
+        return "int64", (), len(self.values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,21 +212,13 @@ class Load(Expr):
     width: int = 1
     mask: Expr | None = None
 
-    @property
-    def dtype(self) -> str:
-        return self.buffer.dtype
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.indices if self.mask is None else (*self.indices, self.mask)
-
-    @lazy
-    def lanes(self) -> int:
-        return max([self.width, *(operand.lanes for operand in self.operands)])
+    def _describe(self) -> _Description:
+        operands = self.indices if self.mask is None else (*self.indices, self.mask)
+        return self.buffer.dtype, operands, max(self.width, _widest(operands))
 
 
 @dataclass(frozen=True, eq=False)
-class Cast(_Typed):
+class Cast(Expr):
     """A conversion by value, as PyTorch does it; or, if `bitwise`, the same bits read as a dtype of the same size.
 
     On the way to machine code, the bits of several lanes may be read as one.
@@ -247,17 +228,10 @@ class Cast(_Typed):
     type: str
     bitwise: bool = False
 
-    @lazy
-    def lanes(self) -> int:
-        return (
-            self.value.lanes * dtypes.BITS[self.value.dtype] // dtypes.BITS[self.type]
-            if self.bitwise
-            else self.value.lanes
-        )
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.value,)
+    def _describe(self) -> _Description:
+        value = self.value
+        lanes = value.lanes * dtypes.BITS[value.dtype] // dtypes.BITS[self.type] if self.bitwise else value.lanes
+        return self.type, (value,), lanes
 
 
 @dataclass(frozen=True, eq=False)
@@ -267,13 +241,8 @@ class Apply(Expr):
     op: str
     args: tuple[Expr, ...]
 
-    @lazy
-    def dtype(self) -> str:
-        return _RESULT_DTYPES.get(self.op) or self.args[-1].dtype
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.args
+    def _describe(self) -> _Description:
+        return _RESULT_DTYPES.get(self.op) or self.args[-1].dtype, self.args, _widest(self.args)
 
 
 @dataclass(frozen=True, eq=False)
@@ -289,13 +258,9 @@ class Checked(Expr):
     message: str
     details: tuple[Expr, ...] = ()
 
-    @lazy
-    def dtype(self) -> str:
-        return self.value.dtype
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.condition, *self.details, self.value)
+    def _describe(self) -> _Description:
+        operands = (self.condition, *self.details, self.value)
+        return self.value.dtype, operands, _widest(operands)
 
 
 Reduction: TypeAlias = Literal["sum", "prod", "max", "min", "argmax", "argmin", "softmax_mean"]
@@ -314,13 +279,8 @@ class Reduce(Expr):
     axes: tuple[Symbol, ...]
     args: tuple[Expr, ...]
 
-    @lazy
-    def dtype(self) -> str:
-        return "int64" if self.op in ("argmax", "argmin") else self.args[-1].dtype
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.args
+    def _describe(self) -> _Description:
+        return "int64" if self.op in ("argmax", "argmin") else self.args[-1].dtype, self.args, _widest(self.args)
 
     @property
     def identity(self) -> Expr:

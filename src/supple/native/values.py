@@ -24,11 +24,11 @@ class Type:
         return self.element if self.lanes == 1 else f"<{self.lanes} x {self.element}>"
 
     def vector(self, lanes: int) -> Type:
-        return Type(self.element, lanes)
+        return _type(self.element, lanes)
 
     @property
     def scalar(self) -> Type:
-        return Type(self.element)
+        return _type(self.element, 1)
 
     @property
     def is_float(self) -> bool:
@@ -46,12 +46,14 @@ class Type:
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
 
+_type = lru_cache(maxsize=1024)(Type)
+
 VOID, PTR = Type("void"), Type("ptr")
 I1, I8, I16, I32, I64 = (Type(f"i{bits}") for bits in (1, 8, 16, 32, 64))
 F16, BF16, F32, F64 = Type("half"), Type("bfloat"), Type("float"), Type("double")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)  # never changed, but a frozen one takes three times as long to make
 class Value:
     """A register, constant or symbol. It prints with its type, as most operands are written."""
 
@@ -59,7 +61,8 @@ class Value:
     text: str
 
     def __str__(self) -> str:
-        return f"{self.type} {self.text}"
+        type = self.type
+        return f"{type.element if type.lanes == 1 else type} {self.text}"
 
 
 NULL = Value(PTR, "null")

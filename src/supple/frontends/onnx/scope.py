@@ -57,6 +57,7 @@ class Scope:
     iterations: tuple[Expr, ...] = ()
     _folded: dict[Expr, Expr] = field(default_factory=dict)
     _read: dict[tuple[Expr, bool], tuple[Dim, ...]] = field(default_factory=dict)
+    _named: dict[Dim, Symbol] = field(default_factory=dict)
     _broadcasts: dict[frozenset[Dim], Dim] = field(default_factory=dict)
     _definitions: dict[Expr, Expr] = field(default_factory=dict)
     _decisions: dict[Expr | Dim, bool] = field(default_factory=dict)
@@ -69,6 +70,7 @@ class Scope:
             visible=set(self.visible),
             _folded={},
             _read=dict(self._read),
+            _named=dict(self._named),
             _broadcasts=dict(self._broadcasts),
             _decisions=dict(self._decisions),
         )
@@ -109,8 +111,10 @@ class Scope:
         """A size that is not negative, as a constant or a lone symbol, which keeps later shapes simple."""
         if isinstance(size, int | Symbol):
             return size
-        self.bindings.emit(MatchCast(ShapeValue((size,)), ShapeType((symbol := self.symbol(),))))
-        return symbol
+        if size not in self._named:  # so that equal layers have equal kernels
+            self._named[size] = self.symbol()
+            self.bindings.emit(MatchCast(ShapeValue((size,)), ShapeType((self._named[size],))))
+        return self._named[size]
 
     def sized(self, x: Expr, pattern: Pattern) -> Expr:
         """`x`, which has a shape that fits `pattern`, with a type that says so."""
@@ -224,6 +228,7 @@ class Scope:
         self.bindings.items += inner.bindings.items
         self.visible |= inner.visible
         self._read |= inner._read
+        self._named |= inner._named
         self._broadcasts |= inner._broadcasts
         self._decisions |= inner._decisions
 

@@ -64,7 +64,7 @@ class KernelFunction(Function):
     def compute(self, type: Type, instruction: str) -> Value:
         if instruction in self.known:
             return self.known[instruction]
-        needed = max((self._depths[name] for name in _REGISTER.findall(instruction)), default=0)
+        needed = max(map(self._depths.__getitem__, _REGISTER.findall(instruction)), default=0)
         return self.remember(instruction, self._place(type, instruction, needed))
 
     def read(self, buffer: Hashable, type: Type, pointer: Value) -> Value:

@@ -11,7 +11,7 @@ from supple.errors import SuppleValueError, UnsupportedError
 from supple.frontends.onnx.axes import axis_count, with_axes
 from supple.frontends.onnx.branches import Fork, Outcome
 from supple.frontends.onnx.convert import Node, converts
-from supple.frontends.onnx.folding import holding
+from supple.frontends.onnx.folding import holding, known_integers
 from supple.frontends.onnx.scope import Integers, Scope, stretched
 from supple.frontends.onnx.tensors import dtype_for
 from supple.frontends.onnx.values import require_count, reshaped, scalar, size_of
@@ -68,7 +68,10 @@ def arange(node: Node, start: Expr, limit: Expr, delta: Expr, *, stash_type: int
     scope, dtype = node.scope, dtype_of(start)
     step = scope.number(delta)
     if dtypes.is_integer(dtype) and isinstance(step, int):
-        return ops.arange(scope.integer(start), scope.integer(limit), step, dtype)
+        first, end = scope.integer(start), scope.integer(limit)
+        if step == 1 and known_integers(scope.fold(limit)) is None:
+            end = first + scope.named(arith.maximum(end - first, 0))
+        return ops.arange(first, end, step, dtype)
     wide = dtype_for(stash_type) if dtypes.is_half(dtype) else dtype
     start, limit, delta = (cast(scalar(x), wide) for x in (start, limit, delta))
     if dtypes.is_float(wide):

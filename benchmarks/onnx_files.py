@@ -77,10 +77,11 @@ def fitted(estimator: str, **options: Any) -> Source:
     return convert
 
 
-def _export(path: Path, model: Any, name: str, example: Any, axes: dict[int, str]) -> None:
+def _export(path: Path, model: Any, axes: dict[int, str], **examples: Any) -> None:
     import torch
 
-    torch.onnx.export(model.eval(), (example,), path, input_names=[name], dynamic_axes={name: axes}, dynamo=False)
+    options = {"input_names": list(examples), "dynamic_axes": dict.fromkeys(examples, axes), "dynamo": False}
+    torch.onnx.export(model.eval(), tuple(examples.values()), path, **options)
 
 
 def lstm(path: Path) -> None:
@@ -88,7 +89,7 @@ def lstm(path: Path) -> None:
 
     torch.manual_seed(0)
     model = torch.nn.LSTM(128, 256, num_layers=2, bidirectional=True, batch_first=True)
-    _export(path, model, "x", torch.zeros(2, 8, 128), {0: "batch", 1: "steps"})
+    _export(path, model, {0: "batch", 1: "steps"}, x=torch.zeros(2, 8, 128))
 
 
 def llama(path: Path) -> None:
@@ -101,7 +102,8 @@ def llama(path: Path) -> None:
     model = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=8192, num_hidden_layers=4, use_cache=False, **sizes)
     )
-    _export(path, FirstOutput(model), "input_ids", torch.ones(2, 8, dtype=torch.int64), {0: "batch", 1: "tokens"})
+    ids, mask = torch.ones(2, 2, 8, dtype=torch.int64)
+    _export(path, FirstOutput(model), {0: "batch", 1: "tokens"}, input_ids=ids, attention_mask=mask)
 
 
 def resnet(path: Path) -> None:
@@ -110,7 +112,7 @@ def resnet(path: Path) -> None:
     from models import FirstOutput
 
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    _export(path, FirstOutput(model), "x", torch.zeros(2, 3, 224, 224), {0: "batch"})
+    _export(path, FirstOutput(model), {0: "batch"}, x=torch.zeros(2, 3, 224, 224))
 
 
 def optimized(original: str) -> Source:
@@ -213,7 +215,7 @@ def _sentences(random: np.random.Generator, *shape: int) -> Feed:
 
 
 def _tokens(random: np.random.Generator, *shape: int) -> Feed:
-    return {"input_ids": random.integers(0, 8192, shape)}
+    return {"input_ids": random.integers(0, 8192, shape), "attention_mask": np.ones(shape, np.int64)}
 
 
 def _silero_file(name: str) -> File:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
+from supple import arith
+from supple.arith import Dim
 from supple.kernel.expr import Buffer
 from supple.kernel.loops import Loops
-from supple.kernel.scalar import as_expr, checked_index, select
+from supple.kernel.scalar import apply, as_expr, cast, checked_index, select
 from supple.kernel.tensor import Tensor, procedure
 from supple.ops import validate
 from supple.ops.arithmetic import is_nan
 from supple.ops.define import operator
 from supple.ops.validate import FLOAT, INTEGER
+
+_SIDE_BY_SIDE = 8  # walks, which take their steps without branches, so that their loads overlap
 
 
 @operator()
@@ -33,18 +38,24 @@ def find_leaves(x: Tensor, roots: Tensor, nodes: Tensor, bounds: Tensor) -> Tens
 
     def write(loops: Loops, inputs: Sequence[Buffer], results: Sequence[Buffer]) -> None:
         values, starts, table, limits = inputs
-        with loops.grid("i", (trees, rows)) as (tree, row):  # a tree stays in the cache while all rows pass through it
-            at = loops.allocate("at", (), dtype)
-            loops.store(at, (), starts[tree])
-            with loops.while_(at[()] >= 0):
-                node = loops.let("node", checked_index(at[()], count, "find_leaves"))
-                value = loops.let("value", values[row, checked_index(table[node, 0], features, "a tree's feature")])
-                is_inside = (value >= limits[node, 0]) & (value <= limits[node, 1])
-                child = loops.let(
-                    "child", select(is_inside, table[node, 1], select(is_nan(value), table[node, 3], table[node, 2]))
-                )
-                # A child that would lead back is made one that is out of range, so that the walk ends.
-                loops.store(at, (), select((child >= 0) & (child <= at[()]), as_expr(count, dtype), child))
-            loops.store(results[0], (tree, row), -1 - at[()])
+        walks = trees * rows  # a tree stays in the cache while all rows pass through it
+        with loops.loop("group", arith.ceildiv(walks, _SIDE_BY_SIDE), "parallel") as group:
+            at, own = loops.allocate("at", (_SIDE_BY_SIDE,), dtype), list[tuple[Dim, Dim]]()
+            for lane in range(_SIDE_BY_SIDE):
+                walk = arith.minimum(group * _SIDE_BY_SIDE + lane, walks - 1)
+                tree = loops.let_index("tree", walk // arith.maximum(rows, 1), 0, trees)
+                own.append((tree, loops.let_index("row", walk - tree * rows, 0, rows)))
+                loops.store(at, lane, starts[tree])
+            with loops.while_(reduce(partial(apply, "max"), (at[lane] for lane in range(_SIDE_BY_SIDE))) >= 0):
+                for lane, (_, row) in enumerate(own):
+                    node = loops.let("node", checked_index(apply("max", at[lane], 0), count, "find_leaves"))
+                    value = loops.let("value", values[row, checked_index(table[node, 0], features, "a tree's feature")])
+                    is_inside = (value >= limits[node, 0]) & (value <= limits[node, 1])
+                    child = loops.let("child", table[node, 2 - cast(is_inside, "int64") + cast(is_nan(value), "int64")])
+                    # A child that would lead back is made one that is out of range, so that the walk ends.
+                    onward = select((child >= 0) & (child <= at[lane]), as_expr(count, dtype), child)
+                    loops.store(at, lane, select(at[lane] >= 0, onward, at[lane]))
+            for lane, place in enumerate(own):
+                loops.store(results[0], place, -1 - at[lane])
 
     return procedure([x, roots, nodes, bounds], [((trees, rows), dtype)], write, checks)[0]

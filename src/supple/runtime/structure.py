@@ -30,6 +30,7 @@ import collections
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -201,7 +202,7 @@ def rebuild(node: Node, flat: Sequence[object], rebuilders: Rebuilders) -> objec
         case ("words", words, child):
             return np.array(words, object)[np.asarray(rebuild(child, flat, rebuilders))]
         case ("rows", keys, child):
-            return [dict(zip(keys, row, strict=True)) for row in np.asarray(rebuild(child, flat, rebuilders)).tolist()]
+            return list(map(dict, map(zip, repeat(keys), np.asarray(rebuild(child, flat, rebuilders)).tolist())))
     values = [rebuild(child, flat, rebuilders) for child in node[-1]]
     match node:
         case ("tuple", _):

@@ -81,8 +81,8 @@ class _Forest:
         neutral = {"MIN": np.inf, "MAX": -np.inf}.get(aggregate, 0)
         table = Constant.snapshot(np.where(np.isnan(self.weights), neutral, self.weights), dtype_of(x))
         given = ops.take(table, self._leaves_of(x), 0, "clip")
-        if not neutral:
-            return (ops.sum if aggregate == "SUM" else ops.mean)(given, 0)
+        if not neutral:  # in float64, where equal votes give equal sums in any order
+            return cast((ops.sum if aggregate == "SUM" else ops.mean)(cast(given, "float64"), 0), dtype_of(x))
         extreme = ops.extreme(given, 0, largest=aggregate == "MAX")
         return ops.where(ops.equal(extreme, neutral), 0, extreme)
 

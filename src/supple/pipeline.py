@@ -18,6 +18,7 @@ from supple.passes.copy_written_constants import copy_written_constants
 from supple.passes.fold_constants import fold_constants
 from supple.passes.free_storage import free_storage
 from supple.passes.fuse_ops import fuse_ops
+from supple.passes.integer_products import integer_products
 from supple.passes.join_writes import join_writes
 from supple.passes.legalize_ops import legalize_ops
 from supple.passes.lower_runtime_builtins import lower_runtime_builtins
@@ -63,6 +64,7 @@ def _stages(
         ],
         "legalize": [
             recognize_layers,
+            integer_products(backend_for(target).dots(target)),
             join_writes,
             *(rewriting(pattern) for pattern in patterns),
             realize_vdevice,

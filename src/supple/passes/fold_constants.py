@@ -1,8 +1,8 @@
 """Computes, at compile time, the calls whose arguments are all constants.
 
 Some calls are better left: a broadcast or an `arange` costs nothing once it is fused but would be large as a constant,
-a transposed weight is about to be packed anyway, and narrow weights are decoded where they are read.
- Their values stay known, so what is computed from them may fold.
+a transposed weight is about to be packed anyway, and narrow weights are decoded where they are read. Their values stay
+known, so what is computed from them may fold. Nothing fuses into a loop or a branch, so a slice for one is folded.
 A call whose checks fail is left to fail when it runs, and one whose result may be written needs memory of its own.
 """
 
@@ -16,7 +16,7 @@ from supple.errors import SuppleValueError
 from supple.ir.expr import Binding, Block, Call, Constant, Expr, GetItem, Tuple, Var
 from supple.ir.module import Module
 from supple.ir.types import TensorType, TupleType
-from supple.ir.walk import map_blocks, replace_vars
+from supple.ir.walk import blocks, map_blocks, replace_vars, used_vars
 from supple.kernel.cost import is_cheap
 from supple.kernel.evaluate import Array, evaluate_kernel
 from supple.kernel.expr import Apply, Load
@@ -63,10 +63,10 @@ def _may_decode(stage: Stage) -> bool:
     return (isinstance(stage.value, Apply) and stage.value.op == "div") or Operand.match(stage.value) is not None
 
 
-def _is_better_left(call: StagedCall, footprint: int, from_codes: bool) -> bool:
+def _is_better_left(call: StagedCall, footprint: int, from_codes: bool, is_enclosed: bool) -> bool:
     size = arith.evaluate(arith.total(output.nbytes or 0 for output in call.outputs), {})
     if all(isinstance(stage.value, Load) for stage in call.stages) and size > _SMALL_BYTES:
-        return True
+        return size > footprint or not is_enclosed
     is_light = all(is_cheap(stage.value) or (from_codes and _may_decode(stage)) for stage in call.stages)
     return bool(size > footprint + (0 if is_light else _LARGEST_GROWTH))
 
@@ -112,6 +112,7 @@ class _Folder:
         known: dict[Expr, _Known] = {}
         folded: dict[Var, Expr] = {}
         bindings: list[Binding] = []
+        enclosed = {var for x in block.bindings if blocks(x.value) for var in used_vars(x.value)}
         last_write = max((at for at, binding in enumerate(block.bindings) if may_write(binding.value)), default=-1)
         for at, binding in enumerate(block.bindings):
             value = replace_vars(binding.value, folded)
@@ -121,14 +122,14 @@ class _Folder:
             if isinstance(value, GetItem) and isinstance(value.source, Tuple):
                 value = value.source.fields[value.index]
             elif call := self.staged(value, known):
-                value = self.fold(binding.var, call, known) or value
+                value = self.fold(binding.var, call, known, binding.var in enclosed) or value
             if _is_constant(value) and value.type == binding.var.type:
                 folded[binding.var] = value
             else:
                 bindings.append(replace(binding, value=value))
         return Block(tuple(bindings), replace_vars(block.result, folded))
 
-    def fold(self, var: Var, call: StagedCall, known: dict[Expr, _Known]) -> Expr | None:
+    def fold(self, var: Var, call: StagedCall, known: dict[Expr, _Known], is_enclosed: bool) -> Expr | None:
         sources = tuple(
             _Known(x.data.nbytes, dtypes.is_integer(x.data.dtype.name), arrays=[x.data])
             if isinstance(x, Constant)
@@ -137,7 +138,7 @@ class _Folder:
         )
         from_codes = bool(sources) and max(sources, key=lambda source: source.footprint).from_codes
         value = _Known(sum(source.footprint for source in sources), from_codes, call, sources)
-        if _is_better_left(call, value.footprint, from_codes):
+        if _is_better_left(call, value.footprint, from_codes, is_enclosed):
             if isinstance(var.type, TensorType):
                 known[var] = value
             return None

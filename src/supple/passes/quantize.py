@@ -33,7 +33,7 @@ from supple.ops.layouts import SPATIAL_AXES, padding_sides
 from supple.passes.rewrite import CallSite, rewrite_calls
 
 _ROUNDED = ("float32", "float16", "bfloat16")
-_CONVOLUTIONS = {f"nn.conv{rank}d": rank for rank in SPATIAL_AXES}
+CONVOLUTIONS = {f"nn.conv{rank}d": rank for rank in SPATIAL_AXES}
 # In float32 multiply-adds: a narrow one on the slowest CPU that has it, rescaling an output, and rounding an input.
 _NARROW_TERM, _RESCALING, _ROUNDING = 0.5, 8, 16
 # For an output of a convolution. A shorter sum has too few terms for their errors to average out.
@@ -90,13 +90,17 @@ class _Weights:
         return min(choices, key=lambda x: math.prod(x.shape))
 
 
+def code_dtype(dots: Collection[tuple[str, str]]) -> str:
+    """Signed and unsigned codes give the same sums, and Arm's older cores multiply only signed ones."""
+    return "int8" if ("int8", "int8") in dots and ("uint8", "int8") not in dots else "uint8"
+
+
 class _Quantizer:
     def __init__(self, format: Format, dots: Collection[tuple[str, str]]) -> None:
         self._format = format
         self._parts: dict[_Weights, list[Constant]] = {}
         self.layers: list[tuple[Any, ...]] = []
-        # Signed and unsigned codes give the same sums, and Arm's older cores multiply only signed ones.
-        self._codes = "int8" if ("int8", "int8") in dots and ("uint8", "int8") not in dots else "uint8"
+        self._codes = code_dtype(dots)
         self._multiple = format.multiple if isinstance(format, IntegerFormat) else 1
         self._activations = format.activations if (format.activations, format.activations) in dots else None
 
@@ -151,7 +155,7 @@ class _Quantizer:
         if site.op in (ops.linear, ops.matmul) and site.is_sized and rank_of(site.args[1]) == 2:
             return self._linear(site)
         is_faster = isinstance(self._format, IntegerFormat) or self._activations
-        return self._convolution(site) if site.op.name in _CONVOLUTIONS and site.is_sized and is_faster else None
+        return self._convolution(site) if site.op.name in CONVOLUTIONS and site.is_sized and is_faster else None
 
     def _matrix(self, site: CallSite, x: Expr, order: Sequence[int]) -> _Weights | None:
         weights = _Weights.behind(site, x, order)
@@ -170,7 +174,7 @@ class _Quantizer:
         return cast(total, dtype_of(site))
 
     def _convolution(self, site: CallSite) -> Expr | None:
-        (data, weight), attrs, rank = site.args, site.attrs, _CONVOLUTIONS[site.op.name]
+        (data, weight), attrs, rank = site.args, site.attrs, CONVOLUTIONS[site.op.name]
         image, filters = (f"{first}{SPATIAL_AXES[rank]}{last}" for first, last in ("NC", "OI"))
         weights = _Weights.behind(site, weight, list(map(attrs["kernel_layout"].index, filters)))
         if weights is None:

@@ -61,6 +61,13 @@ class Sym(Interned):
         return 1 + max((x.depth for x in self.operands if isinstance(x, Sym)), default=0)
 
     @lazy
+    def nesting(self) -> int:
+        """The depth of its operations on indices. A size counts as one symbol, however it is computed."""
+        if isinstance(self, Symbol) or all(symbol.stop is None for symbol in self.symbols):
+            return 1
+        return 1 + max(x.nesting for x in self.operands if isinstance(x, Sym))
+
+    @lazy
     def samples(self) -> Samples:
         """Its values at a few points of its variables' ranges. A claim that fails at one has no proof to search for."""
         return self._samples()

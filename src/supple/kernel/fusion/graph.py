@@ -68,4 +68,4 @@ def value_at(stage: Stage, load: Load) -> Expr | None:
 def is_shallow(*values: Expr) -> bool:
     """Whether their indices are simple enough to go on composing, in time that is linear in a program's length."""
     dims = (node.value for node in subexpressions(*values) if isinstance(node, Index))
-    return all(isinstance(dim, int) or dim.depth <= _DEEPEST_INDEX for dim in dims)
+    return all(isinstance(dim, int) or dim.nesting <= _DEEPEST_INDEX for dim in dims)

@@ -13,6 +13,8 @@ from supple.kernel.stmt import Prefetch
 from supple.kernel.walk import loads, replace_nodes, split_offset, subexpressions, substitute, symbols_in
 
 LINE_BYTES = 64
+_WORK_FOR_A_DIVISION = 1 << 14  # operations on elements
+_MOST_STEPS = 64
 
 
 def guess(size: Dim, typical: int = 128) -> int:
@@ -31,6 +33,25 @@ def task_index(loops: Loops, counts: Sequence[Dim]) -> Iterator[list[Dim]]:
     """A parallel loop over a grid."""
     with loops.loop("task", arith.product(counts), "parallel") as task:
         yield [named(loops, "at", at, count) for at, count in zip(arith.unravel(task, counts), counts, strict=True)]
+
+
+@contextmanager
+def parallel_grid(loops: Loops, name: str, counts: Sequence[Dim], work: Dim) -> Iterator[Sequence[Dim]]:
+    """A parallel loop over points that each take `work` operations.
+
+    Finding a point divides by the counts, which is slow for a symbolic one. So a step then takes a run of points.
+    """
+    last = max((at for at, count in enumerate(counts) if not isinstance(count, int)), default=0)
+    if all(count == 1 for count in counts[:last]) or not arith.prove_lt(work, _WORK_FOR_A_DIVISION):
+        with loops.loop(name, arith.product(counts), "parallel") as step:
+            yield arith.unravel(step, counts)
+        return
+    loops.note("runs of points")
+    inner = counts[last + 1 :]
+    run = min(-(-_WORK_FOR_A_DIVISION // guess(work * arith.product(inner))), _MOST_STEPS)
+    with task_index(loops, (*counts[:last], arith.ceildiv(counts[last], run))) as (*outer, block):
+        with loops.grid(name, (arith.minimum(run, counts[last] - block * run), *inner)) as (within, *rest):
+            yield (*outer, block * run + within, *rest)
 
 
 @contextmanager

@@ -26,10 +26,19 @@ from supple.kernel.loops import Loops
 from supple.kernel.patterns import is_heavy
 from supple.kernel.scalar import constant_value, indices
 from supple.kernel.stmt import Kernel, Stage
-from supple.kernel.walk import index_dims, loads, names_in, reductions, substitute, substitute_body, symbols_in
+from supple.kernel.walk import (
+    index_dims,
+    loads,
+    names_in,
+    reductions,
+    substitute,
+    substitute_body,
+    symbols_in,
+    unbound_symbols,
+)
 from supple.nodes import Names
 from supple.ops.calls import call_kernel, call_tir
-from supple.targets.cpu.nests import LINE_BYTES
+from supple.targets.cpu.nests import LINE_BYTES, parallel_grid
 
 _PAGE_BYTES = 4096
 
@@ -58,8 +67,7 @@ def _merged(producer: Kernel, padder: Kernel) -> Kernel | None:
 
     padded = replace(stage.buffer, shape=pad.buffer.shape)
     loops, (*outer, inner) = Loops(names_in(producer)), padded.shape
-    with loops.loop("row", arith.product(outer), "parallel") as row:
-        place = arith.unravel(row, outer)
+    with parallel_grid(loops, "row", outer, 1) as place:
 
         def is_border(column: Dim) -> scalars.Expr:
             at = zip(axes, (*place, column), strict=True)
@@ -71,9 +79,10 @@ def _merged(producer: Kernel, padder: Kernel) -> Kernel | None:
         else:
             with loops.loop("j", inner, "vectorized") as column, loops.when(is_border(column)):
                 loops.store(padded, (*place, column), fill)
-    params = tuple(padded if param == stage.buffer else param for param in producer.params)
+    buffers = tuple(padded if buffer == stage.buffer else buffer for buffer in producer.buffers)
     body = (*loops.finish(), replace(stage, buffer=padded, indices=indices(tuple(shifted))))
-    return replace(producer, params=params, body=body, private=True).noting(methods=["written into padding"])
+    merged = replace(producer, params=(*buffers, *unbound_symbols(body, buffers)), body=body, private=True)
+    return merged.noting(methods=["written into padding"])
 
 
 def _with_longer_rows(producer: Kernel, reader: Kernel, operand: Buffer) -> tuple[Kernel, Kernel] | None:
@@ -108,9 +117,10 @@ class _Rewriter:
     def _fused_call(self, binding: Binding) -> tuple[str, tuple[Expr, ...]] | None:
         """The kernel and the inputs of a call that gives one tensor, and shares its symbols with the caller."""
         match binding.value, binding.var.type:
-            case Call(op, (Global(name), Tuple(args))), TensorType() if op is call_tir and name in self.kernels:
+            case Call(op, (Global(name), Tuple(args))) as call, TensorType() if op is call_tir and name in self.kernels:
                 kernel, shapes = self.kernels[name], [getattr(x.type, "shape", None) for x in (*args, binding.var)]
-                fits = kernel.params == kernel.buffers and [x.shape for x in kernel.buffers] == shapes
+                sizes = tuple(call.attrs["tir_vars"] or ())
+                fits = kernel.params == (*kernel.buffers, *sizes) and [x.shape for x in kernel.buffers] == shapes
                 if (
                     fits
                     and kernel.attrs.get("in_bounds")

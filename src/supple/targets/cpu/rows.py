@@ -6,8 +6,9 @@ that is what makes softmax and the norms single passes over memory. Otherwise ea
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 
@@ -23,12 +24,12 @@ from supple.kernel.patterns import is_heavy, shared_prefix
 from supple.kernel.pieces import boundaries, each_piece, has_many_pieces, pieces
 from supple.kernel.predicate import predicate
 from supple.kernel.reduction import FLOAT32_TERMS, prefers_across, reduce_across, store
-from supple.kernel.scalar import cast
+from supple.kernel.scalar import as_expr, cast, constant_value
 from supple.kernel.stmt import LoopKind, Stage
 from supple.kernel.walk import index_dims, loads, reductions, replace_nodes, rewrite, substitute, symbols_in
 from supple.nodes import post_order
 from supple.targets.cpu.machine import CPU
-from supple.targets.cpu.nests import guess, named
+from supple.targets.cpu.nests import guess, named, parallel_grid
 from supple.targets.cpu.transpose import transpose
 
 _MAP_BLOCK = 4096  # elements of the innermost axis in one task
@@ -53,8 +54,14 @@ def row_axes(stages: Sequence[Stage], cpu: CPU) -> int:
     is_scalar = all(size == 1 for stage in stages for size in stage.buffer.shape[count:])
     if is_scalar and all(not reductions(stage.value) or prefers_across(stage) for stage in stages):
         count = max(count - 1, 0)  # leave an axis for the vectors
+    if count == 1 and not isinstance(stages[0].buffer.shape[0], int) and any(map(_has_large_images, stages)):
+        return 0  # a batch is often one image
     rows, size = arith.product(stages[0].buffer.shape[:count]), max((x.buffer.size for x in stages), key=_known_size)
     return 0 if arith.prove_lt(rows, cpu.cores) and _known_size(size) > _LONG_REDUCTION else count
+
+
+def _has_large_images(stage: Stage) -> bool:
+    return stage.buffer.ndim > 2 and math.prod(map(guess, stage.buffer.shape[1:])) > _LONG_REDUCTION
 
 
 def _known_size(size: Dim) -> int:
@@ -64,8 +71,8 @@ def _known_size(size: Dim) -> int:
 def schedule_rows(loops: Loops, stages: Sequence[Stage], count: int, temporaries: Sequence[Buffer], cpu: CPU) -> None:
     """Runs `stages` for one row of `count` axes at a time. Of `temporaries`, only that row exists."""
     shape = stages[0].buffer.shape[:count]
-    with loops.loop("row", arith.product(shape), "parallel") as row:
-        index = arith.unravel(row, shape)
+    work = arith.total(arith.product(stage.buffer.shape[count:]) * _terms(stage) for stage in stages)
+    with parallel_grid(loops, "row", shape, work) as index:
         own = {whole: _row_of(loops, whole, count) for whole in temporaries}
 
         def in_row(node: Expr) -> Expr:
@@ -80,6 +87,11 @@ def schedule_rows(loops: Loops, stages: Sequence[Stage], count: int, temporaries
             if stage.buffer in own:
                 stage = replace(stage, buffer=own[stage.buffer], indices=stage.indices[count:])
             _nest(loops, with_axes(stage, [axis for axis in stage.axes if axis not in outer], outer), cpu, "serial")
+
+
+def _terms(stage: Stage) -> Dim:
+    """The operations for one of its elements, roughly."""
+    return 1 + arith.total(arith.product(axis.extent for axis in node.axes) for node in reductions(stage.value))
 
 
 def _row_of(loops: Loops, whole: Buffer, count: int) -> Buffer:
@@ -144,7 +156,7 @@ def _nest(loops: Loops, stage: Stage, cpu: CPU, kind: LoopKind) -> None:
 def _branching_nest(loops: Loops, stage: Stage, kind: LoopKind) -> None:
     loops.note("branches to its pieces")
     *outer, inner = stage.axes
-    with _points(loops, outer, [(inner, _MAP_BLOCK)], kind) as (at, [(start, count)]):
+    with _points(loops, stage, outer, [(inner, _MAP_BLOCK)], kind) as (at, [(start, count)]):
         row = with_axes(stage, [inner], {axis: named(loops, "at", x, axis.extent) for axis, x in at.items()})
 
         def write(piece: Expr, first: Dim, last: Dim) -> None:
@@ -180,31 +192,32 @@ def _in_streams(loops: Loops, stage: Stage, cpu: CPU) -> Stage:
 def _whole_nest(loops: Loops, stage: Stage, cpu: CPU, kind: LoopKind) -> None:
     is_reduction = bool(reductions(stage.value))
     if not stage.axes or (is_reduction and not prefers_across(stage)):
-        with _points(loops, stage.axes, [], kind) as (at, _):
+        with _points(loops, stage, stage.axes, [], kind) as (at, _):
             store(loops, stage, at, cpu.lanes)
         return
 
     *outer, inner = stage.axes
-    if is_reduction and (copies := _neighbours(stage)) > 1:
-        loops.note("neighbours share weights")
-        beside, copy = outer.pop(), Symbol(loops.names.fresh("copy"), 0, copies)
-        slots = cpu.lanes * (cpu.registers // 16)
-        with _points(loops, outer, [(beside, copies), (inner, slots)], kind) as (at, [(first, _), (start, count)]):
-            # The last block steps back over the one before, and writes some of the same results again.
-            at[beside] = named(loops, "first", arith.minimum(first, beside.extent - copies)) + copy
-            reduce_across(loops, with_axes(stage, [copy, inner], at), start, count, slots)
-        return
     if is_reduction:
-        slots = _slots(stage, cpu) if kind == "parallel" else 4 * cpu.lanes
-        with _points(loops, outer, [(inner, slots)], kind) as (at, [(start, count)]):
-            reduce_across(loops, with_axes(stage, [inner], at), start, count, slots)
+        copies = _neighbours(stage)
+        has_neighbours = as_expr(outer[-1].extent) >= copies if copies > 1 else as_expr(False)
+        if constant_value(has_neighbours) is not False:
+            with loops.when(has_neighbours):
+                _with_neighbours(loops, stage, copies, cpu, kind)
+        if constant_value(has_neighbours) is not True:
+            slots = cpu.lanes if copies > 1 else _slots(stage, cpu) if kind == "parallel" else 4 * cpu.lanes
+            with loops.when(~has_neighbours), _points(loops, stage, outer, [(inner, slots)], kind) as (at, [block]):
+                reduce_across(loops, with_axes(stage, [inner], at), *block, slots)
         return
 
     if found := _transposed_read(stage):
         loops.note("transposed in registers")
         load, across = found
         outer.remove(across)
-        with _points(loops, outer, [(inner, _TRANSPOSE_BLOCK), (across, _TRANSPOSE_BLOCK)], kind) as (at, blocks):
+        square = [(inner, _TRANSPOSE_BLOCK), (across, _TRANSPOSE_BLOCK)]
+        with _points(loops, stage, outer, square, kind) as (
+            at,
+            blocks,
+        ):
             (first_row, rows), (first_column, columns) = blocks
 
             def point(row: Dim, column: Dim) -> dict[Symbol, Dim]:
@@ -217,10 +230,20 @@ def _whole_nest(loops: Loops, stage: Stage, cpu: CPU, kind: LoopKind) -> None:
             transpose(loops, cpu, rows, columns, lambda *index: substitute(load, point(*index)), write)
         return
 
-    with _points(loops, outer, [(inner, _MAP_BLOCK)] if kind == "parallel" else [], kind) as (at, blocks):
+    with _points(loops, stage, outer, [(inner, _MAP_BLOCK)] if kind == "parallel" else [], kind) as (at, blocks):
         start, count = blocks[0] if blocks else (0, inner.extent)
         with loops.loop(inner.name, count, "vectorized") as step:
             store(loops, stage, {**at, inner: start + step})
+
+
+def _with_neighbours(loops: Loops, stage: Stage, copies: int, cpu: CPU, kind: LoopKind) -> None:
+    loops.note("neighbours share weights")
+    (*outer, beside, inner), copy = stage.axes, Symbol(loops.names.fresh("copy"), 0, copies)
+    slots = cpu.lanes * (cpu.registers // 16)
+    with _points(loops, stage, outer, [(beside, copies), (inner, slots)], kind) as (at, [(first, _), (start, count)]):
+        # The last block steps back over the one before, and writes some of the same results again.
+        at[beside] = named(loops, "first", arith.minimum(first, beside.extent - copies)) + copy
+        reduce_across(loops, with_axes(stage, [copy, inner], at), start, count, slots)
 
 
 def _slots(stage: Stage, cpu: CPU) -> int:
@@ -235,9 +258,10 @@ def _slots(stage: Stage, cpu: CPU) -> int:
 def _neighbours(stage: Stage) -> int:
     """How many results along the last axis but one to sum together, so that they share weights, as in a depthwise
     convolution. Sixteen registers hold seven sums and the window of inputs that they read."""
-    if len(stage.axes) < 2 or not isinstance(size := stage.axes[-2].extent, int):
+    if len(stage.axes) < 2:
         return 1
     beside = stage.axes[-2]
+    size = guess(beside.extent, 48)
     match reductions(stage.value):
         case [node] if any(beside in axis.reach for axis in node.axes):
             return 1  # they would take different numbers of steps
@@ -270,15 +294,12 @@ def _transposed_read(stage: Stage) -> tuple[Expr, Symbol] | None:
 
 @contextmanager
 def _points(
-    loops: Loops, axes: Sequence[Symbol], blocked: Sequence[tuple[Symbol, int]], kind: LoopKind
+    loops: Loops, stage: Stage, axes: Sequence[Symbol], blocked: Sequence[tuple[Symbol, int]], kind: LoopKind
 ) -> Iterator[tuple[dict[Symbol, Dim], list[tuple[Dim, Dim]]]]:
     """Loops over `axes`, and over blocks of the `blocked` ones. Gives indices, and each block's start and length."""
     counts = [axis.extent for axis in axes] + [arith.ceildiv(axis.extent, size) for axis, size in blocked]
-    with ExitStack() as nest:
-        if kind == "parallel":
-            index = arith.unravel(nest.enter_context(loops.loop("task", arith.product(counts), kind)), counts)
-        else:
-            index = nest.enter_context(loops.grid("i", counts))
+    work = _terms(stage) * math.prod(min(guess(axis.extent, size), size) for axis, size in blocked)
+    with parallel_grid(loops, "task", counts, work) if kind == "parallel" else loops.grid("i", counts) as index:
         blocks = [
             (block * size, arith.minimum(size, axis.extent - block * size))
             for (axis, size), block in zip(blocked, index[len(axes) :], strict=True)

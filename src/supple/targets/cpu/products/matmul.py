@@ -53,7 +53,10 @@ def schedule_contraction(loops: Loops, stage: Stage, constants: Constants, cpu: 
     if min(cycles.values()) == math.inf:
         return False  # each weight is used once or twice, so a plain sum reads memory as fast as it can be read
     product = Product(loops, stage, min(cycles, key=cycles.__getitem__), constants, cpu)
-    rows, few = product.m.extent, min(product.tile.height, _FEW_ROWS) if product.packed else 0
+    rows, few = (
+        product.m.extent,
+        min(product.tile.height, _FEW_ROWS) if product.packed and not product.has_many_rows else 0,
+    )
     for count in range(1, few + 1):
         if not arith.prove_ne(rows, count):
             with loops.when(apply("eq", rows, count)):
@@ -133,11 +136,12 @@ class _Schedule:
         g, m, n, depth, tile = product.g, product.m, product.n, product.depth, product.tile
         self.blocking = blocking = Blocking.choose(cpu, tile, g.extent, m.extent, n.extent, depth, bool(product.packed))
         self.width, self.block_width = tile.width, tile.width * blocking.panels
-        self.row_tiles = RowTiles(m.extent, tile, fewest_rows)
+        self.row_tiles = RowTiles(m.extent, tile, fewest_rows, product.has_many_rows)
         self.row_blocks = arith.ceildiv(self.row_tiles.count, blocking.tiles)
         self.column_blocks = arith.ceildiv(n.extent, self.block_width)
         self.slices = arith.maximum(arith.ceildiv(depth[0], blocking.slice_depth), 1)
-        self.block_height = arith.minimum(blocking.tiles * tile.height, m.extent)
+        tallest = blocking.tiles * tile.height
+        self.block_height = tallest if product.has_many_rows else arith.minimum(tallest, m.extent)
         self.panel_shape = (blocking.slice_depth, *depth[1:], self.width)
 
     def write(self) -> None:
@@ -206,7 +210,7 @@ class _Schedule:
                 def left(row: Dim, k: Sequence[Dim]) -> Expr:
                     if widened is not None:
                         return widened[first_row - block.first_row + row, *parted(k)]
-                    return product.left(batch, first_row + row, whole(parted(k)))
+                    return product.left(batch, self._inside(first_row + row), whole(parted(k)))
 
                 def right(k: Sequence[Dim], column: Dim) -> Expr:
                     return packed(parted(k), column) if copy is None else copy[slot, *parted(k), column]
@@ -226,6 +230,9 @@ class _Schedule:
                 multiply(loops, shape, steps, left, right, write, lookahead)
 
             self.row_tiles.each(loops, block.first_tile, block.last_tile, tile)
+
+    def _inside(self, row: Dim) -> Dim:
+        return arith.minimum(row, self.product.m.extent - 1) if self.row_tiles.whole else row
 
     def _is_one_run(self) -> bool:
         """Whether the left operand's axes of the sum merge into one."""

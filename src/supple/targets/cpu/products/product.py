@@ -28,7 +28,7 @@ from supple.kernel.reduction import store
 from supple.kernel.scalar import apply, cast, reinterpret
 from supple.kernel.stmt import Stage
 from supple.kernel.vector_math.dots import word
-from supple.kernel.walk import replace_nodes, substitute, symbols_in
+from supple.kernel.walk import index_dims, replace_nodes, substitute, symbols_in
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.nests import guess
 from supple.targets.cpu.products.micro import choose_micro_kernel, narrow_value
@@ -65,6 +65,13 @@ def is_packable(form: Contraction, constants: Constants) -> bool:
     return all(constants.determine(part, axes) for part in parts.values())
 
 
+def _has_pixels(form: Contraction) -> bool:
+    """Whether the rows are the places of a window, or have the three axes of a batch of images."""
+    dims = (arith.symbols(dim) for dim in index_dims(form.left.codes.indices) or ())
+    is_windowed = any(not x.isdisjoint(form.rows) and not x.isdisjoint(form.product.axes) for x in dims)
+    return is_windowed or len(form.rows) > 2
+
+
 def _ordered(form: Contraction, is_packed: bool) -> Reduce:
     """The sum, walking the left operand in the order of its memory.
 
@@ -96,6 +103,7 @@ class Product:
         stage = replace(stage, value=replace_nodes(stage.value, {form.product: _ordered(form, is_packed)}))
         stage, self.g = merge_axes(stage, form.batch, "batch")
         stage, self.m = merge_axes(stage, form.rows, "m")
+        self.has_many_rows = _has_pixels(form) and not isinstance(form.rows[-1].extent, int)
         stage, self.n = merge_axes(stage, form.columns, "n")
         self.stage = replace(stage, value=merge_contiguous(replace(stage, axes=())).value)
         self.loops, self.form = loops, replace(form_of(self.stage), columns=(self.n,))

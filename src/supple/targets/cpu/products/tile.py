@@ -49,22 +49,30 @@ class Tile:
             step = max(height * vectors / 2, (height + vectors) / 2, 4) + (height + vectors) / 16
             return step / height * -(-guess(columns, 192) // tile.width)
 
-        return min(map(shaped, (2, 3, 4, 1) if cpu.registers > 16 else (2, 1)), key=time)
+        has_three = isinstance(columns, int) and columns // lanes in (3, 9) and not micro.spare_registers
+        return min(map(shaped, (2, 3, 4, 1) if cpu.registers > 16 else (2, 1, *[3] * has_three)), key=time)
 
 
 @dataclass(frozen=True)
 class RowTiles:
-    """Cuts `rows` into tiles whose heights differ by at most one, so that no short tile waits on its own sums."""
+    """Cuts `rows` into tiles whose heights differ by at most one, so that no short tile waits on its own sums.
+
+    Each height that may occur has its own code. So where the rows are many, all tiles are `whole`, and the last one
+    reaches past the end.
+    """
 
     rows: Dim
     tile: Tile
     fewest: int = 1  # rows, if there are any
+    whole: bool = False
 
     @property
     def count(self) -> Dim:
         return arith.ceildiv(self.rows, self.tile.height)
 
     def start(self, tile: Dim) -> Dim:
+        if self.whole:
+            return arith.minimum(tile * self.tile.height, self.rows)
         return 0 if self.count == 0 else tile * self.rows // self.count
 
     def block(self, loops: Loops, number: Dim, blocks: Dim) -> tuple[Dim, Dim, Dim, Dim]:
@@ -74,6 +82,8 @@ class RowTiles:
 
     def shapes(self) -> list[Tile]:
         """The tiles that may occur. Those of middling height, which are rare, are unrolled less."""
+        if self.whole:
+            return [self.tile]
         shortest = min(self.fewest, (self.tile.height + 1) // 2)
         heights = [x for x in range(self.tile.height, shortest - 1, -1) if not arith.prove_lt(self.rows, x)]
         if isinstance(self.rows, int) and isinstance(self.count, int):

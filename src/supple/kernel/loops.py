@@ -51,6 +51,12 @@ class Loops:
         self._open[-1 if scope in ("local", "shared") else 0].append(Allocate(buffer))
         return buffer
 
+    def written(self, write: Callable[..., None], *args: object) -> Body:
+        """The statements of `write(*args)`, which are not emitted."""
+        self._open.append([])
+        write(*args)
+        return tuple(self._open.pop())
+
     @contextmanager
     def _block(self, close: Callable[[Body], Body]) -> Iterator[None]:
         self._open.append([])

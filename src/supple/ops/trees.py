@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 
 from supple import arith
 from supple.arith import Dim
-from supple.kernel.expr import Buffer
+from supple.kernel.expr import Buffer, Expr
 from supple.kernel.loops import Loops
 from supple.kernel.scalar import apply, as_expr, cast, checked_index, select
 from supple.kernel.tensor import Tensor, procedure
@@ -46,7 +46,8 @@ def find_leaves(x: Tensor, roots: Tensor, nodes: Tensor, bounds: Tensor) -> Tens
                 tree = loops.let_index("tree", walk // arith.maximum(rows, 1), 0, trees)
                 own.append((tree, loops.let_index("row", walk - tree * rows, 0, rows)))
                 loops.store(at, lane, starts[tree])
-            with loops.while_(reduce(partial(apply, "max"), (at[lane] for lane in range(_SIDE_BY_SIDE))) >= 0):
+            places: list[Expr] = [at[lane] for lane in range(_SIDE_BY_SIDE)]
+            with loops.while_(reduce(Expr.__and__, places) >= 0):  # while any is not negative
                 for lane, (_, row) in enumerate(own):
                     node = loops.let("node", checked_index(apply("max", at[lane], 0), count, "find_leaves"))
                     value = loops.let("value", values[row, checked_index(table[node, 0], features, "a tree's feature")])

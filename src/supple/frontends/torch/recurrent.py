@@ -1,14 +1,4 @@
-"""Converters for recurrent layers. The inputs of all steps are projected in one product, and a loop does the rest.
-
-    def run(first, count, state):
-        if count <= 1:
-            return step(first, state)
-        before, state = run(first, count // 2, state)
-        after, state = run(first + count // 2, count - count // 2, state)
-        return concat(before, after), state
-
-So the code does not grow with the length of the sequence, and the stack grows only with its logarithm.
-"""
+"""Converters for recurrent layers. The inputs of all steps are projected in one product, and a loop does the rest."""
 
 from __future__ import annotations
 
@@ -24,12 +14,10 @@ from torch._decomp import decompositions
 
 from supple import ops
 from supple.arith import Dim
+from supple.frontends.recurrence import Direction, recur
 from supple.frontends.torch.convert import Context, Declined, converts, define
-from supple.ir.builder import Bindings
-from supple.ir.expr import Block, Expr, Function, If, Invoke, PrimValue, Var
-from supple.ir.types import FuncType, PrimType, TensorType, TupleType
+from supple.ir.expr import Expr
 from supple.ir.values import shape_of
-from supple.ops.define import fields_of
 
 aten = torch.ops.aten
 
@@ -67,44 +55,16 @@ def _gru_cell(given: Expr, recalled: Expr, state: State) -> State:
     return ((state[0] - candidate) * ops.sigmoid(new[1] + old[1]) + candidate,)
 
 
-def _loop(call: Context, steps: Dim, initial: State, step: Callable[[Dim, State], State]) -> Sequence[Expr]:
-    """The outputs of all steps, stacked, and then the last state."""
-    first, count, output = call.new_size(), call.new_size(), initial[0].type
-    assert isinstance(output, TensorType) and output.shape is not None
-    sizes, state = output.shape, [Var("state", x.type) for x in initial]
-    params = (Var("first", PrimType("int64", first)), Var("count", PrimType("int64", count)), *state)
-
-    def result_type(length: Dim) -> TupleType:
-        return TupleType((TensorType((length, *sizes), output.dtype), *(x.type for x in state)))
-
-    def block(result: Any) -> Block:
-        bindings = Bindings()
-        atom = bindings.atom(result)
-        return Block(tuple(bindings.items), atom)
-
-    def invoke(start: Dim, length: Dim, state: State) -> Sequence[Expr]:
-        return fields_of(Invoke(run, (PrimValue(start), PrimValue(length), *state), result_type(length)))
-
-    run = Var("steps", FuncType(tuple(param.type for param in params), result_type(count)))
-    stepped, half = step(first, state), count // 2
-    before, *middle = invoke(first, half, state)
-    after, *final = invoke(first + half, count - half, middle)
-    once = block((ops.broadcast_to(stepped[0], (count, *sizes)), *stepped))
-    body = If(ops.full((), count) <= 1, once, block((ops.concat([before, after]), *final)), result_type(count))
-    call.emit(Function(params, block(body), result_type(count)), run)
-    return invoke(0, steps, initial)
-
-
-def _direction(call: Context, cell: Cell, x: Expr, initial: State, weights: _Weights, reverse: bool) -> Sequence[Expr]:
-    steps, given = shape_of(x)[0], call.emit(ops.linear(x, weights.input, weights.input_bias))
+def _direction(call: Context, cell: Cell, x: Expr, initial: State, weights: _Weights, reverse: bool) -> Direction:
+    given = call.emit(ops.linear(x, weights.input, weights.input_bias))
 
     def step(time: Dim, state: State) -> State:
-        current = ops.take(given, steps - 1 - time if reverse else time, 0)
-        output, *rest = cell(current, ops.linear(state[0], weights.hidden, weights.hidden_bias), state)
-        return output if weights.projection is None else ops.linear(output, weights.projection), *rest
+        recalled = ops.linear(state[0], weights.hidden, weights.hidden_bias)
+        output, *rest = cell(ops.take(given, time, 0, "clip"), recalled, state)
+        output = output if weights.projection is None else ops.linear(output, weights.projection)
+        return output, output, *rest
 
-    outputs, *final = _loop(call, steps, initial, step)
-    return ops.flip(outputs, 0) if reverse else outputs, *final
+    return Direction(initial, step, reverse)
 
 
 def _layers(
@@ -117,15 +77,15 @@ def _layers(
     each = len(parameters) // (layers * directions)
     x, finals = ops.permute_dims(x, (1, 0, 2)) if batch_first else x, []
     for layer in range(layers):
-        outputs = []
+        both = []
         for at in range(layer * directions, (layer + 1) * directions):
             own: list[Any] = parameters[at * each : (at + 1) * each]
             weights = _Weights(*(own if has_biases else [*own[:2], None, None, *own[2:]]))
             initial = [ops.take(part, at, 0) for part in (hidden if isinstance(hidden, list) else [hidden])]
-            output, *final = _direction(call, cell, x, initial, weights, reverse=at % directions == 1)
-            outputs.append(output)
-            finals.append(final)
-        x = ops.concat(outputs, -1) if bidirectional else outputs[0]
+            both.append(_direction(call, cell, x, initial, weights, reverse=at % directions == 1))
+        results = recur(both, shape_of(x)[0], call.new_size, call.emit)
+        finals += [result[1:] for result in results]
+        x = ops.concat([result[0] for result in results], -1) if bidirectional else results[0][0]
     return [ops.permute_dims(x, (1, 0, 2)) if batch_first else x, *map(ops.stack, zip(*finals, strict=True))]
 
 
@@ -156,5 +116,6 @@ def lstm_layer(
     """One layer and direction of an LSTM, as AOTAutograd gives it. The last result is only for oneDNN's backward."""
     weights = _Weights(weight, hidden_weight, *((bias, hidden_bias) if has_biases else ()))
     initial = [ops.reshape(part, shape_of(part)[-2:]) for part in (output, memory)]
-    outputs, *final = _direction(call, _lstm_cell, x, initial, weights, reverse)
+    direction = _direction(call, _lstm_cell, x, initial, weights, reverse)
+    ((outputs, *final),) = recur([direction], shape_of(x)[0], call.new_size, call.emit)
     return [outputs, *(ops.reshape(part, shape_of(output)) for part in final), None]

@@ -10,7 +10,7 @@ from supple.errors import SuppleError
 from supple.ir.expr import Binding
 from supple.ir.module import Module
 from supple.kernel.stmt import Allocate, Body, Kernel, Stage
-from supple.kernel.walk import written_buffers
+from supple.kernel.walk import statements, with_bodies, written_buffers
 from supple.native import features
 from supple.native.abi import DeviceType
 from supple.ops.scan import Scan
@@ -25,6 +25,7 @@ from supple.targets.cpu.padding import pad_in_place
 from supple.targets.cpu.products.matmul import schedule_contraction
 from supple.targets.cpu.products.micro import dot_kernels
 from supple.targets.cpu.products.winograd import schedule_winograd
+from supple.targets.cpu.recurrence import roll_recurrences, with_threads_placed
 from supple.targets.cpu.rows import row_axes, schedule_map, schedule_reduction, schedule_rows
 from supple.targets.cpu.scan import write_sampling, write_scan
 from supple.targets.cpu.sort import write_sort
@@ -63,7 +64,7 @@ class CPUBackend(Backend[CPU]):
         return partial(write_sampling, cpu=machine)
 
     def prepare(self, module: Module, is_own: Callable[[Binding], bool]) -> Module:
-        return pad_in_place(module, is_own)
+        return pad_in_place(roll_recurrences(module, is_own), is_own)
 
     def write_kernel(self, schedule: Schedule[CPU], body: Body) -> None:
         stages = [stmt for stmt in body if isinstance(stmt, Stage)]
@@ -73,7 +74,18 @@ class CPUBackend(Backend[CPU]):
             schedule_rows(schedule.loops, stages, count, written, schedule.machine)
             schedule.applied.append("rows")
         else:
-            super().write_kernel(schedule, body)
+            self._write_stages(schedule, body)
+
+    def _write_stages(self, schedule: Schedule[CPU], body: Body) -> None:
+        """Those inside loops and branches too."""
+        for stmt in body:
+            if isinstance(stmt, Stage):
+                schedule.write_stage(stmt)
+            elif any(isinstance(x, Stage) for x in statements((stmt,))):
+                new = with_bodies(stmt, lambda inner: schedule.loops.written(self._write_stages, schedule, inner))
+                schedule.loops.emit(with_threads_placed(new, schedule.machine))
+            else:
+                schedule.loops.emit(stmt)
 
     def compile(self, kernels: Mapping[str, Kernel], target: Target) -> Compiled:
         cpu = self.machine(target)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from supple import ops
+from supple.arith import Dim
 from supple.frontends.onnx.convert import Node, converts
-from supple.frontends.onnx.loops import TRUE, Iteration, iterate
 from supple.frontends.onnx.operators.activations import activation
 from supple.frontends.onnx.scope import Scope
 from supple.frontends.onnx.values import along, moved, require_count
+from supple.frontends.recurrence import Direction, recur
 from supple.ir.expr import Expr
 from supple.ir.values import cast, dtype_of, shape_of
 from supple.ops import validate
@@ -20,7 +22,7 @@ _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 
 
 @dataclass(frozen=True)
-class _Direction:
+class _Gates:
     """The weights of one direction that act on the state. They hold one block of rows for each gate."""
 
     index: int
@@ -29,44 +31,28 @@ class _Direction:
     activations: Sequence[Callable[[Expr], Expr]]
     clip: float | None
 
-    def gate(self, x: Expr, at: int, axis: int = -1) -> Expr:
+    def gate(self, x: Expr, at: int, axis: int = -1, count: int = 1) -> Expr:
         hidden = shape_of(self.weight)[1]
-        return ops.narrow(x, axis, at * hidden, hidden)
+        return ops.narrow(x, axis, at * hidden, count * hidden)
 
-    def projected(self, state: Expr, gate: int) -> Expr:
-        return ops.linear(state, self.gate(self.weight, gate, 0), self.bias and self.gate(self.bias, gate))
+    def projected(self, state: Expr, first: int, count: int) -> Expr:
+        weight, bias = (x and self.gate(x, first, 0, count) for x in (self.weight, self.bias))
+        return ops.linear(state, weight, bias)
 
     def activated(self, which: int, x: Expr) -> Expr:
         return self.activations[which](x if self.clip is None else ops.clip(x, -self.clip, self.clip))
 
 
-_Cell = Callable[[_Direction, Expr, Sequence[Expr]], Sequence[Expr]]  # from projected inputs and state, to state
+_Cell = Callable[[_Gates, Expr, Sequence[Expr]], Sequence[Expr]]  # from projected inputs and state, to state
 
 
-def _through_time(
-    scope: Scope,
-    cell: _Cell,
-    own: _Direction,
-    inputs: Expr,
-    initial: Sequence[Expr],
-    lengths: Expr | None,
-    backwards: bool,
-) -> list[Expr]:
-    """The output at every step, and then the last state. Past its length, a sequence keeps its state and gives 0."""
-    steps = shape_of(inputs)[0]
-
-    def step(_: Scope, at: Expr, state: Sequence[Expr]) -> Iteration:
-        time = ops.subtract(steps - 1, at) if backwards else at
-        new = cell(own, ops.take(inputs, time, 0), state)
-        if lengths is None:
-            return Iteration(TRUE, new, new[:1])
-        inside = time < along(cast(lengths, "int64"), 0, 2)
-        kept = [ops.where(inside, a, b) for a, b in zip(new, state, strict=True)]
-        return Iteration(TRUE, kept, [ops.where(inside, new[0], 0)])
-
-    *final, outputs = iterate(scope, ops.full((), steps, "int64"), TRUE, initial, step)
-    outputs = scope.sized(outputs, (steps, *shape_of(outputs)[1:]))
-    return [ops.flip(outputs, 0) if backwards else outputs, *final]
+def _step(cell: _Cell, own: _Gates, inputs: Expr, lengths: Expr | None, time: Dim, state: Sequence[Expr]) -> list[Expr]:
+    """The output, and then the next state. Past its length, a sequence keeps its state and gives 0."""
+    new = cell(own, ops.take(inputs, time, 0, "clip"), state)
+    if lengths is None:
+        return [new[0], *new]
+    inside = ops.greater(along(cast(lengths, "int64"), 0, 2), time)
+    return [ops.where(inside, new[0], 0), *(ops.where(inside, a, b) for a, b in zip(new, state, strict=True))]
 
 
 def _layer(
@@ -90,20 +76,20 @@ def _layer(
     x, (input_weights, state_weights, biases) = moved(x, 1 if layout else 0, 0), weights
     names, alphas, betas = activations or [*defaults] * 2, iter(activation_alpha), iter(activation_beta)
     functions = [activation(name, alphas, betas) for name in names]
-    (_, rows, hidden), by_direction = shape_of(state_weights), []
+    (_, rows, hidden), directions = shape_of(state_weights), []
     for at, backwards in enumerate(_BACKWARDS[direction]):
         bias = [biases and ops.narrow(ops.take(biases, at, 0), 0, half * rows, rows) for half in (0, 1)]
         own_functions = functions[at * len(defaults) :][: len(defaults)]
         require_count(own_functions, len(defaults), "activations, for each direction,")
         weight = scope.bind(ops.take(state_weights, at, 0))
-        own = _Direction(at, weight, bias[1] and scope.bind(bias[1]), own_functions, clip)
+        own = _Gates(at, weight, bias[1] and scope.bind(bias[1]), own_functions, clip)
         inputs = scope.bind(ops.linear(x, ops.take(input_weights, at, 0), bias[0]))
         shape = (shape_of(x)[1], hidden)
         state = [
             ops.broadcast_to(ops.take(s, at, layout), shape) if s else ops.zeros(shape, dtype_of(x)) for s in initial
         ]
-        by_direction.append(_through_time(scope, cell, own, inputs, state, lengths, backwards))
-    outputs, *states = zip(*by_direction, strict=True)
+        directions.append(Direction([*map(scope.bind, state)], partial(_step, cell, own, inputs, lengths), backwards))
+    outputs, *states = zip(*recur(directions, shape_of(x)[0], scope.symbol, scope.bindings.emit), strict=True)
     return [moved(ops.stack(outputs, 1), 2 if layout else 0, 0), *(ops.stack(state, layout) for state in states)]
 
 
@@ -118,7 +104,7 @@ def rnn(
     hidden: Expr | None = None,
     **options: Any,
 ) -> list[Expr]:
-    def cell(own: _Direction, inputs: Expr, state: Sequence[Expr]) -> list[Expr]:
+    def cell(own: _Gates, inputs: Expr, state: Sequence[Expr]) -> list[Expr]:
         return [own.activated(0, inputs + ops.linear(state[0], own.weight, own.bias))]
 
     return _layer(node.scope, cell, ["tanh"], x, (w, r, b), lengths, [hidden], **options)
@@ -137,10 +123,11 @@ def gru(
     linear_before_reset: int = 0,
     **options: Any,
 ) -> list[Expr]:
-    def cell(own: _Direction, inputs: Expr, state: Sequence[Expr]) -> list[Expr]:
+    def cell(own: _Gates, inputs: Expr, state: Sequence[Expr]) -> list[Expr]:
         (old,) = state
-        update, reset = (own.activated(0, own.gate(inputs, at) + own.projected(old, at)) for at in (0, 1))
-        memory = reset * own.projected(old, 2) if linear_before_reset else own.projected(reset * old, 2)
+        recalled = own.projected(old, 0, 3 if linear_before_reset else 2)
+        update, reset = (own.activated(0, own.gate(inputs, at) + own.gate(recalled, at)) for at in (0, 1))
+        memory = reset * own.gate(recalled, 2) if linear_before_reset else own.projected(reset * old, 2, 1)
         return [(1 - update) * own.activated(1, own.gate(inputs, 2) + memory) + update * old]
 
     return _layer(node.scope, cell, ["sigmoid", "tanh"], x, (w, r, b), lengths, [hidden], **options)
@@ -161,7 +148,7 @@ def lstm(
     input_forget: int = 0,
     **options: Any,
 ) -> list[Expr]:
-    def cell(own: _Direction, inputs: Expr, state: Sequence[Expr]) -> list[Expr]:
+    def cell(own: _Gates, inputs: Expr, state: Sequence[Expr]) -> list[Expr]:
         gates = inputs + ops.linear(state[0], own.weight, own.bias)
 
         def opening(at: int, seen: Expr) -> Expr:

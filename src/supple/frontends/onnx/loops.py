@@ -11,12 +11,13 @@
 
 So the stack is at most 64 calls deep, and each of `n` collected outputs is copied `log n` times. The state starts with
 the sizes of its first value. A size that a step changes becomes a symbol of the closure, and the step is built again.
+State that a step hands on as it is leaves the loop, so weights that a converter passes that way stay constants.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from supple import ops
 from supple.errors import SuppleTypeError, UnsupportedError
@@ -56,6 +57,7 @@ class _Body:
     scope: Scope
     step: Block
     patterns: list[Pattern]
+    steady: list[bool]  # for each part of the state
 
 
 def _body(scope: Scope, initial: Sequence[Expr], step: Step) -> _Body:
@@ -78,8 +80,9 @@ def _body(scope: Scope, initial: Sequence[Expr], step: Step) -> _Body:
         patterns = kept
     collected: list[Pattern] = [[None, *scope.agreed(shape_of(x), shape_of(x))] for x in result.outputs]
     results = scalar(result.going), *result.state, *(ops.expand_dims(x, 0) for x in result.outputs)
+    steady = [new is old for new, old in zip(result.state, state, strict=True)]
     params = (first, Var("count", _COUNTER), *state)
-    return _Body(params, closure, once.finish(Tuple(results)), [[], *patterns, *collected])
+    return _Body(params, closure, once.finish(Tuple(results)), [[], *patterns, *collected], steady)
 
 
 def _define(scope: Scope, body: _Body) -> Callable[..., list[Expr]]:
@@ -115,6 +118,20 @@ def iterate(scope: Scope, count: Expr, going: Expr, initial: Sequence[Expr], ste
     """The state after at most `count` steps, and then each output, stacked along a new first axis."""
     count, initial = scope.bind(scalar(count)), [scope.bind(x) for x in initial]
     body = _body(scope, initial, step)
+    if any(body.steady):
+
+        def whole(changing: Iterator[Expr]) -> list[Expr]:
+            return [x if is_steady else next(changing) for x, is_steady in zip(initial, body.steady, strict=True)]
+
+        def part(state: Sequence[Expr]) -> list[Expr]:
+            return [x for x, is_steady in zip(state, body.steady, strict=True) if not is_steady]
+
+        def partial_step(scope: Scope, at: Expr, state: Sequence[Expr]) -> Iteration:
+            result = step(scope, at, whole(iter(state)))
+            return replace(result, state=part(result.state))
+
+        results = iter(iterate(scope, count, going, part(initial), partial_step))
+        return [*whole(results), *results]
     call = _define(scope, body)
     collected = list(zip(fields_of(body.step.result), body.patterns, strict=True))[1 + len(initial) :]
     empty = [ops.zeros([size or 0 for size in pattern], dtype_of(x)) for x, pattern in collected]

@@ -97,7 +97,7 @@ def quantized_matmul(
 ) -> Expr:
     total = integer_matmul(node, a, b, a_zero, b_zero)
     factor = spread(a_scale, a, -2) * spread(b_scale, b, -1) / spread(scale, total, -2)
-    return rounded(cast(total, "float64") * cast(factor, "float64"), spread(zero, total, -2), dtype_of(zero))
+    return rounded(cast(total, "float32") * cast(factor, "float32"), spread(zero, total, -2), dtype_of(zero))
 
 
 @converts("ConvInteger")
@@ -123,4 +123,4 @@ def quantized_convolution(
 ) -> Expr:
     total = convolution(node, centered(x, x_zero, 1), centered(weight, weight_zero, 0), bias, **geometry)
     factor = scalar(x_scale) * spread(weight_scale, total, 1) / scalar(scale)
-    return rounded(cast(total, "float64") * cast(factor, "float64"), scalar(zero), dtype_of(zero))
+    return rounded(cast(total, "float32") * cast(factor, "float32"), scalar(zero), dtype_of(zero))

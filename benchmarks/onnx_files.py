@@ -32,6 +32,7 @@ class File:
     inputs: Inputs
     sizes: tuple[tuple[int, ...], tuple[int, ...]]
     tolerance: float = TOLERANCE  # of the root mean square of the error, over that of the result
+    chaotic: str | None = None  # a value that rounding errors decide. A pattern replaces it while results are compared
 
 
 def fetch(name: str, folder: Path) -> Path:
@@ -240,6 +241,8 @@ def _classifier(estimator: str, **options: Any) -> File:
 
 _MINILM, _TEXTS = "Xenova/all-MiniLM-L6-v2", ((1, 16), (1, 128))
 _VOICE = on_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+# It takes the phases of frequencies that are absent, so ONNX Runtime's own levels of optimisation disagree entirely.
+_KOKORO = on_hub("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
 _IMAGES = (1, 3, 224, 224), (4, 3, 224, 224)
 
 FILES = {
@@ -248,7 +251,7 @@ FILES = {
     "plcmos": File(_speechmos("plcmos_models/plcmos_v2"), _plcmos, ((100,), (600,))),
     "aecmos": File(_speechmos("aecmos_models/Run_1663915512_Stage_0"), _aecmos, ((100,), (600,))),
     "piper": File(_VOICE, _piper, ((16,), (80,))),
-    "kokoro": File(on_hub("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), _kokoro, ((8,), (24,))),
+    "kokoro": File(_KOKORO, _kokoro, ((8,), (24,)), 1e-3, chaotic="/decoder/decoder/generator/Concat_3_output_0"),
     "tashkeel": File(in_wheel("piper-tts==1.8.0", "piper/tashkeel/model.onnx"), _tashkeel, ((1, 40), (4, 200))),
     "nakdimon": File(in_wheel("piper-tts==1.8.0", "piper/hebrew/nakdimon.onnx"), _nakdimon, ((1, 40), (4, 100))),
     "wakeword-lstm": File(_wake_word("hey_mycroft_v0.1"), one("input_1"), ((1, 16, 96), (32, 16, 96))),

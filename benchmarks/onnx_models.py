@@ -69,6 +69,22 @@ def median_times(engines: Sequence[Callable[[], object]], rounds: int) -> list[f
     return list(map(statistics.median, times))
 
 
+def with_pattern(path: Path, value: str) -> Path:
+    """A copy of the file in which `value` has a fixed pattern."""
+    model = onnx.load(path)
+    at, node = next((at, node) for at, node in enumerate(model.graph.node) if value in node.output)
+    node.output[0] = "computed"
+    pattern = onnx.parser.parse_graph(f"""pattern () => () {{
+        shape = Shape(computed) count = Size(computed)
+        zero = Constant<value_int = 0>() one = Constant<value_int = 1>() places = Range(zero, count, one)
+        angles = Cast<to = 1>(places) wave = Sin(angles) "{value}" = Reshape(wave, shape)
+    }}""")
+    for new in reversed(pattern.node):
+        model.graph.node.insert(at + 1, new)
+    onnx.save(model, copy := path.with_suffix(".steady.onnx"))
+    return copy
+
+
 def measure(name: str, folder: Path, rounds: int) -> tuple[bool, list[float]]:
     """Prints a row for each size. Gives whether the results agree, and Supple's speed over ONNX Runtime's."""
     file, path = FILES[name], fetch(name, folder)
@@ -76,10 +92,12 @@ def measure(name: str, folder: Path, rounds: int) -> tuple[bool, list[float]]:
     executable = supple.compile(path)
     compiling = f"{time.perf_counter() - start:.1f}"
     peer, agrees, speeds = onnx_runtime(path) if rounds else None, True, []
+    steady = with_pattern(path, file.chaotic) if file.chaotic else path
+    checked = executable if steady == path else supple.compile(steady)
     for sizes in file.sizes:
         feed = file.inputs(np.random.default_rng(0), *sizes)
         run = partial(executable, *(feed[x] for x in input_names(path)))
-        error, timing = error_of(run(), expected_results(path, sizes, feed)), ""
+        error, timing = error_of(checked(*run.args), expected_results(steady, sizes, feed)), ""
         if peer is not None:
             theirs, ours = median_times([partial(peer, feed), run], rounds)
             speeds.append(theirs / ours)

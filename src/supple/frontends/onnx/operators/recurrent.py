@@ -14,7 +14,7 @@ from supple.frontends.onnx.operators.activations import activation
 from supple.frontends.onnx.scope import Scope
 from supple.frontends.onnx.values import along, moved, require_count
 from supple.frontends.recurrence import Direction, recur
-from supple.ir.expr import Expr
+from supple.ir.expr import Constant, Expr
 from supple.ir.values import cast, dtype_of, shape_of
 from supple.ops import validate
 
@@ -55,6 +55,13 @@ def _step(cell: _Cell, own: _Gates, inputs: Expr, lengths: Expr | None, time: Di
     return [ops.where(inside, new[0], 0), *(ops.where(inside, a, b) for a, b in zip(new, state, strict=True))]
 
 
+def _of_direction(weights: Expr, at: int) -> Expr:
+    """Constants are cut here, so that the directions' products are equal kernels."""
+    if isinstance(weights, Constant) and weights.data.ndim == 3 and at < len(weights.data):
+        return Constant(weights.data[at])
+    return ops.take(weights, at, 0)
+
+
 def _layer(
     scope: Scope,
     cell: _Cell,
@@ -81,9 +88,9 @@ def _layer(
         bias = [biases and ops.narrow(ops.take(biases, at, 0), 0, half * rows, rows) for half in (0, 1)]
         own_functions = functions[at * len(defaults) :][: len(defaults)]
         require_count(own_functions, len(defaults), "activations, for each direction,")
-        weight = scope.bind(ops.take(state_weights, at, 0))
+        weight = scope.bind(_of_direction(state_weights, at))
         own = _Gates(at, weight, bias[1] and scope.bind(bias[1]), own_functions, clip)
-        inputs = scope.bind(ops.linear(x, ops.take(input_weights, at, 0), bias[0]))
+        inputs = scope.bind(ops.linear(x, _of_direction(input_weights, at), bias[0]))
         shape = (shape_of(x)[1], hidden)
         state = [
             ops.broadcast_to(ops.take(s, at, layout), shape) if s else ops.zeros(shape, dtype_of(x)) for s in initial

@@ -66,10 +66,10 @@ def is_packable(form: Contraction, constants: Constants) -> bool:
 
 
 def _has_pixels(form: Contraction) -> bool:
-    """Whether the rows are the places of a window, or have the three axes of a batch of images."""
+    """Whether the rows are the places of a window, which may have one tap."""
     dims = (arith.symbols(dim) for dim in index_dims(form.left.codes.indices) or ())
     is_windowed = any(not x.isdisjoint(form.rows) and not x.isdisjoint(form.product.axes) for x in dims)
-    return is_windowed or len(form.rows) > 2
+    return is_windowed or len(form.rows) > 2 or (bool(form.rows) and form.right.codes.buffer.shape[2:] == (1,))
 
 
 def _ordered(form: Contraction, is_packed: bool) -> Reduce:

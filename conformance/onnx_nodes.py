@@ -27,7 +27,7 @@ from onnx import TensorProto, numpy_helper
 
 import supple
 
-REQUIRED_SHARE = 0.85
+REQUIRED_SHARE = 0.995
 SECONDS_PER_CASE = 120
 CASES_PER_WORKER = 200  # LLVM keeps a little memory from each compile
 RECORDS = Path(__file__).resolve().parent.parent / "build" / "conformance"

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from supple.errors import SuppleTypeError, SuppleValueError
+from supple.runtime.images import decode_image
 from supple.runtime.layouts import describe_object, from_dlpack
 from supple.runtime.tensor import Device, Tensor, empty
 
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 INVOKE = "vm.builtin.invoke"
 ENTROPY = "vm.builtin.entropy"
+DECODE_IMAGE = "vm.builtin.decode_image"
 
 
 class KVCache:
@@ -133,4 +135,5 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "vm.builtin.print": _print,
     INVOKE: _invoke,
     ENTROPY: lambda: secrets.randbits(63),
+    DECODE_IMAGE: decode_image,
 }

@@ -30,7 +30,6 @@ import collections
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -190,6 +189,17 @@ def _brief(value: object) -> str:
     return repr(value) if baked(value)[0] == "constant" else f"a value of type {type(value).__name__}"
 
 
+def _dicts(keys: Sequence[object], matrix: NDArray[Any]) -> list[dict[object, Any]]:
+    """Many rows are filled by columns, which takes half the time."""
+    if len(matrix) < len(keys):
+        return [dict(zip(keys, row, strict=True)) for row in matrix.tolist()]
+    rows: list[dict[object, Any]] = [{} for _ in range(len(matrix))]
+    for key, column in zip(keys, matrix.T.tolist(), strict=True):
+        for row, value in zip(rows, column, strict=True):
+            row[key] = value
+    return rows
+
+
 def rebuild(node: Node, flat: Sequence[object], rebuilders: Rebuilders) -> object:
     """The Python result that `node` describes."""
     match node:
@@ -202,7 +212,7 @@ def rebuild(node: Node, flat: Sequence[object], rebuilders: Rebuilders) -> objec
         case ("words", words, child):
             return np.array(words, object)[np.asarray(rebuild(child, flat, rebuilders))]
         case ("rows", keys, child):
-            return list(map(dict, map(zip, repeat(keys), np.asarray(rebuild(child, flat, rebuilders)).tolist())))
+            return _dicts(keys, np.asarray(rebuild(child, flat, rebuilders)))
     values = [rebuild(child, flat, rebuilders) for child in node[-1]]
     match node:
         case ("tuple", _):

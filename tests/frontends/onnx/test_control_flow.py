@@ -5,8 +5,8 @@ import pytest
 
 import supple
 from supple.ir.expr import If
-from tests.frontends.onnx.harness import assert_agrees, floats, ints, model_of
-from tests.support import check_every_pass
+from tests.frontends.onnx.harness import assert_agrees, floats, graph_of, ints, model_of
+from tests.support import check_every_pass, methods_of
 
 YES, NO = np.array(True), np.array(False)
 
@@ -123,3 +123,18 @@ def test_scan_of_opset_8():
             }>
     }"""
     assert_agrees(model_of(text, 8), [ints([3, 2]), floats(2, 2), floats(2, 3, 2)])
+
+
+def test_weights_that_a_loop_only_hands_on_stay_constants():
+    nodes = """y1, y2, y3 = Loop(count, "", w, x) <body = b (int64 i, bool c, float[40, 40] same, float[n, 40] old)
+        => (bool c, float[40, 40] same, float[n, 40] new, float[n, 40] each) {
+        each = MatMul(old, same) new = Tanh(each) }>"""
+    model = graph_of("int64 count, float[n, 40] x", nodes, w=floats(40, 40) / 8)
+    assert "packed weights" in methods_of(assert_agrees(model, [ints(3), floats(5, 40)], [ints(1), floats(1, 40)]))
+
+
+def test_a_slice_of_weights_is_cut_before_a_loop():
+    nodes = """part = Gather(w, at) y = Loop(count, "", x) <body = b (int64 i, bool c, float[n, 160] old)
+        => (bool c, float[n, 160] new) { new = MatMul(old, part) }>"""
+    model = graph_of("int64 count, float[n, 160] x", nodes, w=floats(2, 160, 160) / 16, at=ints(1))
+    assert "packed weights" in methods_of(assert_agrees(model, [ints(3), floats(5, 160)]))

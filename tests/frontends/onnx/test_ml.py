@@ -153,3 +153,17 @@ def test_a_tree_that_is_no_tree_is_refused():
     executable = supple.compile(graph_of("float[n, m] x", node("y", "TreeEnsembleRegressor", **tables)))
     with pytest.raises(IndexError, match="a tree's feature"):
         executable(np.zeros((1, 2), np.float32))
+
+
+def test_equal_votes_go_to_the_first_class_in_whatever_order_they_come():
+    count, wrong = 102, []
+    for seed in range(4):
+        trees, zeros = list(range(count)), [0] * count
+        votes = np.random.default_rng(seed).permutation(np.arange(count) % 3).tolist()
+        tables = {f"nodes_{name}": zeros for name in ("nodeids", "featureids", "truenodeids", "falsenodeids")}
+        tables |= {"nodes_treeids": trees, "nodes_modes": ["LEAF"] * count, "nodes_values": [0.0] * count}
+        tables |= {"class_treeids": trees, "class_nodeids": zeros, "class_ids": votes, "class_weights": [0.01] * count}
+        nodes = node("y1, y2", "TreeEnsembleClassifier", classlabels_int64s=[5, 6, 7], **tables)
+        labels, scores = supple.compile(graph_of(FEATURES, nodes))(floats(9, 3))
+        wrong += [seed] * bool((labels != 5).any() or np.ptp(scores))
+    assert not wrong

@@ -43,6 +43,11 @@ def test_symbolic_model(name):
         assert_close_on_gpu(executable, model, inputs)
 
 
+def test_a_recurrent_layer():
+    model, inputs = nn.GRU(8, 16, bidirectional=True).eval(), {"input": torch.randn(5, 2, 8)}
+    assert_close_on_gpu(supple.compile(model, (), inputs, target=GPU), model, inputs)
+
+
 @slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family(name):

@@ -6,6 +6,7 @@ from supple.frontends.onnx.operators import (  # noqa: F401 (imported for the co
     convolution,
     elementwise,
     experimental,
+    images,
     indexing,
     linear_algebra,
     normalization,

@@ -2,7 +2,7 @@
 
 Some calls are better left: a broadcast or an `arange` costs nothing once it is fused but would be large as a constant,
 a transposed weight is about to be packed anyway, and narrow weights are decoded where they are read. Their values stay
-known, so what is computed from them may fold. Nothing fuses into a loop or a branch, so a slice for one is folded.
+known, so what is computed from them may fold. Nothing fuses into a loop or a branch, so weights for one are folded.
 A call whose checks fail is left to fail when it runs, and one whose result may be written needs memory of its own.
 """
 
@@ -67,6 +67,8 @@ def _is_better_left(call: StagedCall, footprint: int, from_codes: bool, is_enclo
     size = arith.evaluate(arith.total(output.nbytes or 0 for output in call.outputs), {})
     if all(isinstance(stage.value, Load) for stage in call.stages) and size > _SMALL_BYTES:
         return size > footprint or not is_enclosed
+    if is_enclosed and from_codes:
+        return bool(size > footprint + _LARGEST_GROWTH)
     is_light = all(is_cheap(stage.value) or (from_codes and _may_decode(stage)) for stage in call.stages)
     return bool(size > footprint + (0 if is_light else _LARGEST_GROWTH))
 

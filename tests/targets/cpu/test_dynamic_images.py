@@ -52,3 +52,12 @@ def test_three_vectors_of_columns_need_no_padding():
         module_of(lambda x: x @ Constant(random(64, 24)), (100, 64))
     )
     assert [kernel.buffers[0].shape for kernel in module.kernels.values()] == [(1, 1, 64, 24)]
+
+
+def test_a_whole_image_is_reduced_in_the_order_of_its_memory():
+    def body(x):
+        return R.max(R.permute_dims(x, (2, 0, 1)))
+
+    x = random(300, 70, 5)
+    executable = build(body, x)
+    assert executable(x) == x.max() and "terms shared among threads" in methods_of(executable)

@@ -49,3 +49,17 @@ def test_a_pytorch_layer(quantize):
     error = (executable(x)[0] - model(x)[0]).norm() / model(x)[0].norm()
     assert 1e-3 < error < 0.03 if quantize else error < 1e-6
     assert "steps in one kernel" in methods_of(executable)
+
+
+@pytest.mark.parametrize("decoded_in_place", [True, False])
+def test_quantised_weights_are_packed(decoded_in_place):
+    w, r = (np.int8(30 * floats(1, rows, 256).clip(-4, 4)) for rows in (8, 64))
+    scale, zero = np.float32([0.002]), np.int8([3])
+    fused = 'y = com.microsoft.DynamicQuantizeLSTM<hidden_size = 64>(x, w, r, "", "", "", "", "", s, z, s, z)'
+    apart = """a = DequantizeLinear(w, s, z) b = DequantizeLinear(r, s, z) c = Transpose<perm = [0, 2, 1]>(a)
+        d = Transpose<perm = [0, 2, 1]>(b) y = LSTM<hidden_size = 64>(x, c, d)"""
+    models = [graph_of("float[t, n, 8] x", nodes, w=w, r=r, s=scale, z=zero) for nodes in (apart, fused)]
+    executable, x = supple.compile(models[decoded_in_place]), floats(5, 2, 8)
+    assert_close(executable(x), session_of(models[0])(x)[0], 1e-5)
+    (loop,) = [kernel for kernel in executable.explain().kernels if "steps in one kernel" in kernel.methods]
+    assert "packed weights" in loop.methods and ("decoded in place" in loop.methods) == decoded_in_place

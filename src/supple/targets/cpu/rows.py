@@ -107,12 +107,28 @@ def schedule_map(loops: Loops, stage: Stage, _: Constants, cpu: CPU) -> bool:
 def schedule_reduction(loops: Loops, stage: Stage, _: Constants, cpu: CPU) -> bool:
     if not reductions(stage.value):
         return False
-    stage = merge_contiguous(split_axes(stage))
+    stage = merge_contiguous(_terms_in_order(split_axes(stage)))
     match reductions(stage.value):
         case [Reduce("sum" | "prod" | "max" | "min", (_, *_)) as node] if _is_worth_sharing(stage, node, cpu):
             stage = _reduce_parts(loops, stage, node, cpu)
     _nest(loops, stage, cpu, "parallel")
     return True
+
+
+def _terms_in_order(stage: Stage) -> Stage:
+    """Puts last the reduced axis that is consecutive in memory, as the channels of a whole image may be."""
+
+    def ordered(node: Expr) -> Expr:
+        match node:
+            case Reduce("sum" | "prod" | "max" | "min", (*outer, last) as axes, (term,)) if 1 not in strides(
+                term, last
+            ):
+                inner = next((axis for axis in outer if set(strides(term, axis)) == {1}), None)
+                if inner is not None and all(axis.reach.isdisjoint({*axes} - {axis}) for axis in axes):
+                    return replace(node, axes=(*(axis for axis in axes if axis != inner), inner))
+        return node
+
+    return replace(stage, value=rewrite(stage.value, ordered))
 
 
 def _is_worth_sharing(stage: Stage, node: Reduce, cpu: CPU) -> bool:
@@ -140,7 +156,7 @@ def _reduce_parts(loops: Loops, stage: Stage, node: Reduce, cpu: CPU) -> Stage:
 
 
 def _nest(loops: Loops, stage: Stage, cpu: CPU, kind: LoopKind) -> None:
-    stage = merge_contiguous(split_axes(stage))
+    stage = merge_contiguous(_terms_in_order(split_axes(stage)))
     if reductions(stage.value):
         _whole_nest(loops, _in_streams(loops, stage, cpu), cpu, kind)
     elif stage.axes and has_many_pieces(stage.value):

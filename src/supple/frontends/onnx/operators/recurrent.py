@@ -88,7 +88,7 @@ def _layer(
         bias = [biases and ops.narrow(ops.take(biases, at, 0), 0, half * rows, rows) for half in (0, 1)]
         own_functions = functions[at * len(defaults) :][: len(defaults)]
         require_count(own_functions, len(defaults), "activations, for each direction,")
-        weight = scope.bind(_of_direction(state_weights, at))
+        weight = _of_direction(state_weights, at)  # not bound, so that a step decodes narrow weights in place
         own = _Gates(at, weight, bias[1] and scope.bind(bias[1]), own_functions, clip)
         inputs = scope.bind(ops.linear(x, _of_direction(input_weights, at), bias[0]))
         shape = (shape_of(x)[1], hidden)

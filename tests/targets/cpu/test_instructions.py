@@ -184,3 +184,8 @@ def test_a_dot_operation_means_the_same_with_and_without_its_instruction(name, t
         np.testing.assert_array_equal(result.view(np.int16).reshape(67, 2), halves.astype(np.int16))
         return
     np.testing.assert_array_equal(result, (a.astype(np.float64) * b.astype(np.float64)).sum(-1) + 7)
+
+
+def test_a_row_of_a_long_concatenation_does_not_advance_a_pointer_for_each_piece():
+    text = assembly(module_of(lambda *parts: R.concat(parts) + 1.0, *[(40, 128)] * 40), *machine(X86 + "haswell"))
+    assert "vaddps" in text and len(re.findall(r"addq\s+\$512,", text)) < 8

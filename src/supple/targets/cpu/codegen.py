@@ -46,6 +46,7 @@ from supple.targets.cpu.motion import KernelFunction
 _CYCLES_PER_POLL = 1 << 18
 _TASK_PARAMETERS = (PTR, PTR, PTR, I64, I64)
 _MOST_COPIES = 1024
+_MOST_BRANCHES = 24
 _LINES_PER_OBJECT = 1000  # enough to hide the cost of setting LLVM up
 
 
@@ -256,7 +257,8 @@ class _StmtEmitter(ExprEmitter):
         task.names.update({buffer: task.f.gep(scratch, task.index(offset)) for buffer, offset in offsets.items()})
         task.body(tuple(map(Allocate, own)))
         start = task.index(loop.index.start or 0)
-        with task.f.loop(task.f.add(start, first), task.f.add(start, end), written, False) as task.names[loop.index]:
+        with task.f.loop(task.f.add(start, first), task.f.add(start, end), written, False) as step:
+            task.enter_step(loop, step)
             task.body(loop.body)
 
         sizes = self.index(loop.index.extent), self.index(cost.cycles((loop,)))
@@ -303,6 +305,12 @@ class _StmtEmitter(ExprEmitter):
                     hints = buffer in self.plan.outputs, 2, 1
                     f.call("llvm.prefetch.p0", VOID, pointer, *(constant(I32, hint) for hint in hints))
 
+    def enter_step(self, loop: For, index: Value) -> None:
+        """LLVM would give each branch a pointer of its own, and advance them all at each step, unless it cannot tell
+        how the index moves."""
+        has_many_branches = sum(isinstance(stmt, If) for stmt in statements(loop.body)) > _MOST_BRANCHES
+        self.names[loop.index] = self.f.emit(I64, f"freeze {index}") if has_many_branches else index
+
     def _may_unroll(self, steps: int) -> bool:
         return self.copies * steps <= _MOST_COPIES
 
@@ -312,7 +320,8 @@ class _StmtEmitter(ExprEmitter):
             case For(index, inner):
                 start, stop = self.index(index.start or 0), self.index(index.stop or 0)
                 may_be_empty = not (isinstance(index.extent, int) and index.extent > 0)
-                with f.loop(start, stop, written_buffers(inner), may_be_empty) as self.names[index]:
+                with f.loop(start, stop, written_buffers(inner), may_be_empty) as step:
+                    self.enter_step(stmt, step)
                     emit(inner)
             case While(condition, inner):
                 with f.region(written_buffers(inner)), f.while_(lambda: self.value(condition)):

@@ -20,10 +20,10 @@ from supple.ir.module import Module
 from supple.ir.types import TensorType
 from supple.ir.values import cast, dtype_of, rank_of, shape_of
 from supple.kernel.evaluate import Array
-from supple.ops import validate
+from supple.nodes import lazy
 from supple.ops.layouts import SPATIAL_AXES, padding_sides
 from supple.passes.base import Pass
-from supple.passes.quantize import CONVOLUTIONS, code_dtype
+from supple.passes.quantize import CONVOLUTIONS, code_dtype, order_before
 from supple.passes.rewrite import CallSite, rewrite_calls
 
 _WORD = 4  # codes
@@ -97,8 +97,7 @@ class _Weights:
     @staticmethod
     def behind(site: CallSite, x: Expr, order: list[int]) -> _Weights | None:
         while call := site.source(x, ops.permute_dims, readers=None):
-            axes = validate.axes(call.attrs["axes"] or tuple(reversed(range(len(order)))), len(order))
-            x, order = call.args[0], [axes[axis] for axis in order]
+            x, order = call.args[0], order_before(call, order)
         coded = _Coded.behind(site, x)
         if coded is None or not coded.is_steady(0):
             return None
@@ -111,7 +110,7 @@ class _Weights:
             return None
         return _Weights((codes - zeros.astype(np.int16)).transpose(order), scales.reshape(-1))
 
-    @property
+    @lazy
     def rows(self) -> Array:
         return self.integers.reshape(len(self.integers), -1)
 

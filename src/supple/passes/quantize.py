@@ -42,6 +42,12 @@ _FEWEST_LENGTHENED = 32  # inputs of a matrix
 _MEASURED_OUTPUTS = 8
 
 
+def order_before(permutation: CallSite, order: Sequence[int]) -> list[int]:
+    """The axes of the operand of a `permute_dims` that are `order` in its result."""
+    axes = validate.axes(permutation.attrs["axes"] or tuple(reversed(range(len(order)))), len(order))
+    return [axes[axis] for axis in order]
+
+
 @dataclass(frozen=True)
 class _Weights:
     """A constant, and the order of its axes that puts the outputs first, and the input channels last."""
@@ -55,8 +61,7 @@ class _Weights:
         """The constant that `x` is made from by casts and transpositions."""
         while dtype_of(x) in _ROUNDED and (call := site.source(x, ops.astype, ops.permute_dims, readers=None)):
             if call.op is ops.permute_dims:
-                axes = validate.axes(call.attrs["axes"] or tuple(reversed(range(len(order)))), len(order))
-                order = [axes[axis] for axis in order]
+                order = order_before(call, order)
             x = call.args[0]
         return _Weights(x, tuple(order)) if isinstance(x, Constant) and dtype_of(x) in _ROUNDED else None
 

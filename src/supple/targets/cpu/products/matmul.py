@@ -53,10 +53,8 @@ def schedule_contraction(loops: Loops, stage: Stage, constants: Constants, cpu: 
     if min(cycles.values()) == math.inf:
         return False  # each weight is used once or twice, so a plain sum reads memory as fast as it can be read
     product = Product(loops, stage, min(cycles, key=cycles.__getitem__), constants, cpu)
-    rows, few = (
-        product.m.extent,
-        min(product.tile.height, _FEW_ROWS) if product.packed and not product.has_many_rows else 0,
-    )
+    rows = product.m.extent
+    few = min(product.tile.height, _FEW_ROWS) if product.packed and not product.has_many_rows else 0
     for count in range(1, few + 1):
         if not arith.prove_ne(rows, count):
             with loops.when(apply("eq", rows, count)):

@@ -49,6 +49,7 @@ class Tile:
             step = max(height * vectors / 2, (height + vectors) / 2, 4) + (height + vectors) / 16
             return step / height * -(-guess(columns, 192) // tile.width)
 
+        # With 16 registers three vectors are no faster than two, unless they save padding a narrow result.
         has_three = isinstance(columns, int) and columns // lanes in (3, 9) and not micro.spare_registers
         return min(map(shaped, (2, 3, 4, 1) if cpu.registers > 16 else (2, 1, *[3] * has_three)), key=time)
 

@@ -76,8 +76,9 @@ def _values(site: CallSite, x: Expr) -> Array | None:
     call = site.source(x, ops.astype, ops.reshape, readers=None)
     if call is None or (values := _values(site, call.args[0])) is None:
         return x.data if isinstance(x, Constant) else None
-    shape, dtype = [arith.evaluate(size, {}) for size in shape_of(x)], dtypes.to_numpy(dtype_of(x))
-    return values.astype(dtype, copy=False).reshape(shape) if np.can_cast(values.dtype, dtype) else None
+    shape, dtype = [size for size in shape_of(x) if isinstance(size, int)], dtypes.to_numpy(dtype_of(x))
+    is_known = len(shape) == rank_of(x) and np.can_cast(values.dtype, dtype)
+    return values.astype(dtype, copy=False).reshape(shape) if is_known else None
 
 
 def _is_a_code(site: CallSite, zero: Expr, dtype: str) -> bool:

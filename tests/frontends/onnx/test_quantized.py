@@ -75,3 +75,10 @@ def test_arm_gets_signed_codes_and_every_pass_gives_a_valid_module():
     assert any("dot_s8s8" in kernel.methods for kernel in explain(check_every_pass(module, ARM)).kernels)
     signed, x = next(iter(supple.pipeline.legalize_passes(ARM)[1:])), floats(5, 32)
     np.testing.assert_array_equal(supple.compile(signed(module))(x), supple.compile(module)(x))
+
+
+def test_weights_whose_shape_is_symbolic():
+    nodes = "rows = Shape<start = 1>(x) s = Concat<axis = 0>(rows, eight) b = Reshape(w, s) y = MatMulInteger(x, b)"
+    w, x = codes("int8", 512), codes("uint8", 2, 64)
+    executable = supple.compile(graph_of("uint8[2, n] x", nodes, w=w, eight=np.array([8])))
+    np.testing.assert_array_equal(executable(x), x.astype(np.int32) @ w.reshape(64, 8))

@@ -74,7 +74,7 @@ def _resolve(name: str) -> object:
         return import_module(f"supple.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'supple' has no attribute {name!r}")
-    if not _HOMES[name].startswith(("runtime", "loading")):
+    if not _HOMES[name].startswith(("runtime", "loading", "llm")):
         import_module("supple.ops")  # graph values get their signs, and JSON its operators, from the registry
     globals()[name] = getattr(import_module(f"supple.{_HOMES[name]}"), name)
     return globals()[name]

@@ -14,15 +14,12 @@ import hashlib
 import io
 import os
 import pickle
-import re
 import struct
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import llvmlite
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,7 +28,7 @@ from supple.errors import SuppleError
 from supple.ir.expr import Call
 from supple.ir.module import Module
 from supple.ir.walk import all_bindings
-from supple.native.cache_folder import private_folder, reading, writing
+from supple.native.cache_folder import private_folder, reading, source_digest, trim, writing
 from supple.native.workers import Workers
 from supple.runtime.constants import ConstantMemory
 from supple.runtime.cpus import usable_cpus
@@ -43,7 +40,6 @@ from supple.script.printer import to_script
 MAX_BYTES = 4 << 30
 """Of all entries together. A module whose constants take more than a quarter of it is not cached."""
 _WORTH_THREADS = 16 << 20  # bytes to hash
-_OWN_NAME = re.compile(r"[0-9a-f]{64}|\.[0-9a-f.]+\.partial")  # the folder that a user names may hold other files
 _HEADER = struct.Struct("<Q32s32s")  # the size of the pickle that follows, its hash, and that of the arrays after it
 
 
@@ -60,17 +56,8 @@ class Artifact:
     explanation: Explanation
 
 
-def _fingerprint() -> bytes:
-    digest = hashlib.sha256(f"{sys.version} {llvmlite.__version__} {np.__version__}".encode())
-    root = Path(__file__).parent
-    for path in sorted(root.rglob("*.py")):
-        with contextlib.suppress(OSError):
-            digest.update(f"{path.relative_to(root)} ".encode() + hashlib.sha256(path.read_bytes()).digest())
-    return digest.digest()
-
-
 # Taken as the compiler is imported, since its files may change under a running process.
-_COMPILER = _fingerprint()
+_COMPILER = source_digest()
 
 
 class Entry:
@@ -126,7 +113,7 @@ class Entry:
             with writing(self._path) as file:
                 file.write(_HEADER.pack(len(pickled), self._digest(pickled), self._digest(_digest_of(writer.made))))
                 file.writelines([pickled, *map(bytes_of, writer.made)])
-            _trim(self._path.parent)
+            trim(self._path.parent, MAX_BYTES)
 
     def _digest(self, data: bytes) -> bytes:
         return hashlib.sha256(self._path.name.encode() + data).digest()
@@ -175,18 +162,3 @@ class _Reader(pickle.Unpickler):
         array.flags.writeable = False
         self.made.append(array)
         return array
-
-
-def _trim(folder: Path) -> None:
-    files = []
-    for file in os.scandir(folder):
-        if not _OWN_NAME.fullmatch(file.name):
-            continue
-        with contextlib.suppress(OSError):  # another process has removed it
-            status = file.stat()
-            files.append((status.st_mtime, status.st_size, file.path))
-    total = 0
-    for _, size, path in sorted(files, reverse=True):
-        total += size
-        if total > MAX_BYTES:
-            Path(path).unlink(missing_ok=True)

@@ -28,6 +28,7 @@ from supple.passes.recognize_layers import recognize_layers
 from supple.passes.remove_purity import remove_purity
 from supple.passes.rewrite import Pattern, rewrite_calls, rewriting
 from supple.passes.update_in_place import update_in_place
+from supple.passes.write_caches import write_caches
 from supple.target import Target, TargetLike
 from supple.targets import backend_for
 from supple.targets.dispatch import dispatch_sampling, dispatch_sort_scan
@@ -74,6 +75,7 @@ def _stages(
             fold_constants,  # fusion takes operators apart, and some of the parts depend on constants alone
             update_in_place,
             for_target(schedule_kernels, target, rules),
+            write_caches,
         ],
         "dataflow lower": [alias_reshapes, copy_written_constants, remove_purity, allocate_outputs],
         "finalize": [plan_memory, free_storage, lower_runtime_builtins],

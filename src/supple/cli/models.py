@@ -72,13 +72,13 @@ class Model:
 
     @cached_property
     def _origin(self) -> Origin | None:
-        from supple.loading import read_origin
+        from supple.linking import read_origin
 
         return read_origin(self.path) if self.is_saved else None
 
     @cached_property
     def module(self) -> Module:
-        from supple.loading import module_of
+        from supple.linking import module_of
 
         with working(f"Reading {self.path}"):
             if self._is_onnx:
@@ -96,7 +96,7 @@ class Model:
 
     @cached_property
     def target(self) -> Target:
-        from supple.loading import local_target
+        from supple.linking import local_target
         from supple.target import Target
         from supple.targets import backend_for
 
@@ -123,12 +123,12 @@ class Model:
             return compile(module, target=self.target, pipeline=[] if self.is_lowered else None)
 
     def executable(self) -> Executable:
-        from supple.loading import load
+        from supple.linking import read_executable
 
         if not self.is_saved or self._target or self._quantize:
             return self.compile()
         with working(f"Loading {self.path}"):
-            return load(self.path)
+            return read_executable(self.path, shared=False)[0]
 
 
 def _read_json(path: Path) -> Module:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -42,6 +43,8 @@ class IntegerFormat(Format):
     """
 
     multiple: int = 1  # of which a run of terms should be. Zeros are added to make it so.
+    is_rotated = False  # whether both operands of a matrix product go through `nn.spread` first
+    is_full_range = False  # whether its weights may be too large for AVX2's sums of 16 bits
 
     @abstractmethod
     def round(self, rows: Array, taps: int) -> tuple[Sequence[Array], Array, Array]:
@@ -69,6 +72,10 @@ class IntegerFormat(Format):
 
     def decode(self, parts: Sequence[Tensor], output: Dim, position: Dim) -> Expr:
         return cast(self.integer(parts, output, position), "float32") * parts[-2][output]
+
+
+Chooser: TypeAlias = Callable[[Array], Format | None]
+"""Gives the format for a matrix of `[outputs, inputs]`, or for a stack of them."""
 
 
 def sums_fit(inputs: int, largest_mean: int) -> bool:

@@ -68,6 +68,14 @@ class Bindings:
             self._bound[value] = var
         return var
 
+    def is_constant(self, value: Expr) -> bool:
+        """Whether the bindings so far compute `value` from constants alone."""
+        needed = set(used_vars(value))
+        for binding in reversed(self.items):
+            if binding.var in needed:
+                needed = needed - {binding.var} | set(used_vars(binding.value))
+        return not needed
+
     def _append(self, var: Var, value: Expr) -> Var:
         self.items.append(Binding(var, value, self.dataflow, self.location))
         return var

@@ -1,189 +1,115 @@
-"""`supple.Generator`: checks a request, and then makes one native call for each token.
-
-A call owns its sessions, one for each group of rows, so concurrent calls share nothing that is written. Those of the
-call that ended last are kept, and the next call continues them as far as their tokens agree.
-"""
+"""`supple.Generator`: what users call. Each call is checked at once, and then joins the engine."""
 
 from __future__ import annotations
 
-import gc
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-import numpy as np
-from numpy.typing import NDArray
-from transformers import PreTrainedConfig, PreTrainedModel
+from supple.errors import SuppleTypeError, SuppleValueError
+from supple.llm.calls import Call, Inputs, LogitsCall
+from supple.llm.engine import Engine
+from supple.llm.opening import Options, compile_model, open_model
+from supple.llm.settings import Settings, count
+from supple.llm.stored import Compiled
+from supple.native.files import PathLike, as_path
 
-from supple.errors import SuppleError, SuppleTypeError, SuppleValueError, UnsupportedError
-from supple.formats import format_named
-from supple.llm.export import check_model, pad_token, sample_row, vocabulary_of
-from supple.llm.probes import examined
-from supple.llm.program import compile_model
-from supple.llm.prompts import Group, Prompts, Tokens
-from supple.llm.sampling import Sampling, count
-from supple.llm.session import Session, chunks
-from supple.runtime.constants import trim_heap
+if TYPE_CHECKING:
+    from supple.target import TargetLike
 
-_DEFAULT_LENGTH = 2048
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Generator:
-    """Generates text with a causal language model of `transformers`, compiled once for every batch size and length.
+    """Generates text with a model of `transformers`, compiled once for every batch size and length.
 
-    `max_length` bounds a prompt and its new tokens together. `quantize` names a narrow format. The weights are a
-    snapshot, and the model is not kept.
+    `model` may also be a name on the Hugging Face Hub, a folder, or a GGUF file. `max_length` bounds a prompt and its
+    new tokens together, and `cache_tokens` those of all running requests. `quantize` names a narrow format. The weights
+    are a snapshot, and the model is not kept. Threads may share a generator, and their requests then run together.
     """
 
-    def __init__(self, model: PreTrainedModel, max_length: int | None = None, quantize: str | None = None) -> None:
-        check_model(model)
-        format_named(quantize)
-        capacity, self._vocabulary = _checked_length(model, max_length), vocabulary_of(model)
-        ends, pad = model.generation_config.eos_token_id, model.generation_config.pad_token_id
-        self._ends = np.array([] if ends is None else ends, np.int64).reshape(-1)
-        self._pad = int(self._ends[0]) if pad is None and self._ends.size else pad or 0
-        try:
-            self._program = examined(compile_model(model, capacity, quantize), sample_row(model), pad_token(model))
-        except SuppleError as error:
-            raise UnsupportedError(f"cannot compile {type(model).__name__} for generation: {error}") from error
-        self.max_length = self._program.reach
-        self._idle: deque[list[Session]] = deque(maxlen=1)  # whose operations are atomic
-        gc.collect()  # cycles in the trace hold copies of the weights
-        trim_heap()
-
-    def generate(
+    def __init__(
         self,
-        input_ids: Any,
-        max_new_tokens: int | None = None,
+        model: Any,
+        max_length: int | None = None,
+        quantize: str | None = None,
+        target: TargetLike | None = None,
         *,
-        attention_mask: Any = None,
-        do_sample: bool = False,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-    ) -> Any:
-        """The prompts followed by their new tokens. A row that reaches the end of its text early is padded."""
-        prompts = Prompts.of(input_ids, attention_mask, self._vocabulary)
-        steps = self._start(prompts, max_new_tokens, do_sample, Sampling.of(temperature, top_k, top_p, seed))
-        return prompts.in_given_kind(np.concatenate([np.atleast_2d(prompts.given), *steps], 1))
+        cache_tokens: int | None = None,
+    ) -> None:
+        self._cache_tokens = None if cache_tokens is None else count("cache_tokens", cache_tokens, 1)
+        if isinstance(model, Compiled):
+            self._compiled = model
+        else:
+            options = Options(None if max_length is None else count("max_length", max_length, 1), quantize, target)
+            is_name = isinstance(model, str | os.PathLike)
+            self._compiled = open_model(os.fspath(model), options) if is_name else compile_model(model, options)
+        self._engine = Engine(self._compiled.executable, self._compiled.traits, self._cache_tokens)
 
-    def stream(
-        self,
-        input_ids: Any,
-        max_new_tokens: int | None = None,
-        *,
-        attention_mask: Any = None,
-        do_sample: bool = False,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-    ) -> Iterator[Any]:
-        """The new tokens of `generate`, as they come: each an `int`, or for several prompts a list of them."""
-        prompts = Prompts.of(input_ids, attention_mask, self._vocabulary)
-        steps = self._start(prompts, max_new_tokens, do_sample, Sampling.of(temperature, top_k, top_p, seed))
-        return (tokens.squeeze().tolist() for tokens in steps)
+    @property
+    def max_length(self) -> int:
+        return self._engine.traits.max_length
 
-    def logits(self, input_ids: Any, *, attention_mask: Any = None) -> Any:
+    def generate(self, input_ids: Any = None, max_new_tokens: int | None = None, **options: Any) -> Any:
+        """What the model's own `generate` gives for each row alone. It samples only if `options` ask for that."""
+        return self._call(input_ids, max_new_tokens, options).result()
+
+    def stream(self, input_ids: Any = None, max_new_tokens: int | None = None, **options: Any) -> Iterator[Any]:
+        """The new tokens of `generate`, as they come: each an `int`, or for several rows a list of them."""
+        steps = self._call(input_ids, max_new_tokens, options).steps()
+        return (tokens if tokens[1:] else tokens[0] for tokens in steps)
+
+    def logits(self, input_ids: Any, *, attention_mask: Any = None, decoder_input_ids: Any = None) -> Any:
         """The float32 logits of every position. Those that the mask hides are zeros."""
-        prompts = Prompts.of(input_ids, attention_mask, self._vocabulary)
-        self._check_room(prompts, 0)
-        groups = prompts.groups(self._program.takes_padding)
-        with self._sessions(groups) as sessions:
-            logits = list(map(self._all_logits, sessions, groups))
-        return prompts.in_given_kind(prompts.in_given_places(groups, logits))
+        traits = self._engine.traits
+        if traits.has_encoder and decoder_input_ids is None:
+            raise SuppleTypeError(f"the logits of {traits.name} need decoder_input_ids")
+        inputs = Inputs.of(traits, Settings(), input_ids, attention_mask, decoder_input_ids)
+        return LogitsCall(self._engine, inputs).result()
 
-    def _check_room(self, prompts: Prompts, new: int) -> None:
-        if prompts.length + new > self.max_length:
-            wanted = f"a prompt of {prompts.length} tokens" + (f" with {new} new ones" if new else "")
-            raise SuppleValueError(f"{wanted} does not fit in max_length={self.max_length}")
+    @overload
+    def chat(self, messages: Messages, stream: Literal[False] = False, **options: Any) -> str: ...
+    @overload
+    def chat(self, messages: Messages, stream: Literal[True], **options: Any) -> Iterator[str]: ...
+    def chat(self, messages: Messages, stream: bool = False, **options: Any) -> str | Iterator[str]:
+        """The answer to a conversation, under the model's chat template and its whole `generation_config`.
 
-    def _start(self, prompts: Prompts, limit: object, do_sample: object, sampling: Sampling) -> Iterator[Tokens]:
-        """Checks a request now, and gives its steps, which run when they are asked for."""
-        if not isinstance(do_sample, bool | np.bool_):
-            raise SuppleTypeError(f"do_sample must be True or False, not {do_sample!r}")
-        new = max(self.max_length - prompts.length, 1) if limit is None else count("max_new_tokens", limit)
-        self._check_room(prompts, new)
-        return self._steps(prompts, new, self._sampler(sampling) if do_sample else self._program.executable["greedy"])
+        With `stream` it comes in pieces of whole characters.
+        """
+        text = self._compiled.text()
+        tokens = text.encode_chat(messages, **options.pop("chat_template_kwargs", None) or {})
+        pieces = self._text_call(tokens, options).pieces(text)
+        return pieces if stream else "".join(pieces)
 
-    def _sampler(self, sampling: Sampling) -> Callable[..., Any]:
-        function, choices = self._program.executable["sample"], self._program.choices
-        temperature, top_p = np.array(sampling.temperature), np.array(sampling.top_p)
-        top_k, random = min(sampling.top_k or choices, choices), np.random.default_rng(sampling.seed)
+    def save(self, path: PathLike) -> None:
+        """Writes one file for `supple.load`, with the tokenizer and the chat template if the model has them."""
+        self._compiled.save(as_path(path))
 
-        def sample(tokens: Tokens, *rest: Any) -> Any:
-            drawn = function(temperature, top_k, top_p, random.random((len(tokens), 1)), tokens, *rest)
-            if drawn.min() < 0:
-                raise SuppleValueError("cannot sample: the model's logits hold NaN or +inf, or are all -inf")
-            return drawn
+    def _text_call(self, tokens: Sequence[int], options: Mapping[str, Any]) -> Call:
+        traits = self._engine.traits
+        settings = Settings.of(traits.defaults, options)
+        if settings.num_return_sequences > 1 or options.get("return_dict_in_generate"):
+            raise SuppleValueError("chat gives one text: num_return_sequences and return_dict_in_generate need generate")
+        return Call(self._engine, Inputs.of(traits, settings, tokens, None), settings, options)
 
-        return sample
+    def _call(self, given: Any, max_new_tokens: int | None, options: dict[str, Any]) -> Call:
+        traits = self._engine.traits
+        mask, decoder_tokens = options.pop("attention_mask", None), options.pop("decoder_input_ids", None)
+        if given is None:
+            given = options.pop("input_features" if traits.source_features else "inputs", None)
+        if max_new_tokens is not None:
+            options["max_new_tokens"] = max_new_tokens
+        settings = Settings.of({**traits.defaults, "do_sample": False}, options)
+        if settings.stop_strings:
+            raise SuppleValueError("stop_strings needs text, so only chat honours it: pass stop_strings=None")
+        return Call(self._engine, Inputs.of(traits, settings, given, mask, decoder_tokens), settings, options)
 
-    def _steps(self, prompts: Prompts, new: int, choose: Callable[..., Any]) -> Iterator[Tokens]:
-        if new == 0:
-            return
-        groups = prompts.groups(self._program.takes_padding)
-        order = np.concatenate([group.rows for group in groups]).argsort()
-        with self._sessions(groups) as sessions:
-            latest = list(map(self._all_but_last_chunk, sessions, groups))
-            ended = np.zeros((len(order), 1), np.bool_)
-            for _ in range(new):
-                latest = [session.step(choose, tokens) for session, tokens in zip(sessions, latest, strict=True)]
-                tokens = np.concatenate(latest)[order] if latest[1:] else latest[0]
-                # A row that has ended goes on unseen, since the pad token may have no embedding.
-                yield np.where(ended, self._pad, tokens)
-                ended |= (tokens == self._ends).any(1, keepdims=True)
-                if ended.all():
-                    return
+    def __reduce__(self) -> tuple[object, ...]:
+        return _restore, (self._compiled, self._cache_tokens)
 
-    def _all_but_last_chunk(self, session: Session, group: Group) -> Tokens:
-        """Brings a session up to the last chunk of its prompts, and gives that."""
-        *earlier, last = chunks(session.rewind(group))
-        for chunk in earlier:
-            session.step(self._program.executable["logits"], chunk)
-        return last
-
-    def _all_logits(self, session: Session, group: Group) -> NDArray[np.float32]:
-        session.length = 0
-        function = self._program.executable["logits"]
-        parts = [session.step(function, chunk, chunk.shape[1]) for chunk in chunks(session.rewind(group))]
-        return np.concatenate(parts, 1) if parts[1:] else parts[0]
-
-    @contextmanager
-    def _sessions(self, groups: list[Group]) -> Iterator[list[Session]]:
-        try:
-            sessions = self._idle.pop()
-        except IndexError:
-            sessions = []
-        if [session.batch for session in sessions] != [len(group.rows) for group in groups]:
-            sessions = [Session(self._program, len(group.rows)) for group in groups]
-        try:
-            yield sessions
-        finally:
-            self._idle.append(sessions)
+    def __repr__(self) -> str:
+        return f"<supple generator of {self._engine.traits.name}>"
 
 
-def _checked_length(model: PreTrainedModel, max_length: object) -> int:
-    config = model.config.get_text_config(decoder=True)
-    positions, turn = getattr(config, "max_position_embeddings", None), _long_rope_start(config)
-    if max_length is None:
-        return min(positions or _DEFAULT_LENGTH, turn or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
-    length = count("max_length", max_length, 1)
-    if positions and length > positions:
-        raise SuppleValueError(f"max_length={length} is more than the model's {positions} positions")
-    if turn and length > turn:
-        raise UnsupportedError(
-            f"past {turn} tokens, the long-rope scaling of {type(model).__name__} changes the keys that are already "
-            f"in the cache: pass a max_length of at most {turn}"
-        )
-    return length
-
-
-def _long_rope_start(config: PreTrainedConfig) -> int | None:
-    """The length past which the model takes other frequencies for all positions, if it has one."""
-    stated = getattr(config, "rope_parameters", None) or {}
-    ropes = [rope for rope in (stated, *stated.values()) if isinstance(rope, dict)]  # one, or one for each layer type
-    starts = (rope["original_max_position_embeddings"] for rope in ropes if rope.get("rope_type") == "longrope")
-    return min(starts, default=None)
+def _restore(compiled: Compiled, cache_tokens: int | None) -> Generator:
+    return Generator(compiled, cache_tokens=cache_tokens)

@@ -1,86 +1,109 @@
-"""Compiles a language model into three functions around one `forward`, so that they share its code and weights.
+"""A compiled language model, and what the engine must know to call it.
 
-Each takes the arguments of `forward`. "logits" returns its result, and "greedy" and "sample" a token for each row, as
-`[batch, 1]`. "sample" takes its temperature, top-k, top-p and random numbers first, and gives -1 for a row that has no
-probabilities.
+    step(tokens [rows, new], padding [rows], wanted [count], slots, source_padding [rows], states, caches)
+        -> logits [rows, count, choices], *new states
+    encode(source [1, length] or [1, *features]) -> *keys and values [1, heads, length, features]
+
+A cache is `[heads, slots, features]`, and serves all rows. `slots` are tables that say where each row's tokens lie in it:
+the new tokens, the past ones, the source's, and for each sliding window those of the past that it still sees. A row that
+is shorter than the others starts with `padding` entries that point at slot 0, which holds zeros, and which the model's
+mask hides. `wanted` are the new positions that need logits.
+
+`Traits` are stored in saved files, so a field keeps its name and meaning, and a new one needs a default.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from transformers import PreTrainedModel
+import numpy as np
+from numpy.typing import NDArray
 
-from supple import arith, ops, pipeline
-from supple.arith import Symbol
-from supple.compiler import compile
-from supple.ir.builder import BlockBuilder
-from supple.ir.expr import Expr, Function, Var
-from supple.ir.module import Module
-from supple.ir.types import PrimType, TensorType
-from supple.ir.values import dtype_of, shape_of
-from supple.llm.appends import caches_of, write_in_place
-from supple.llm.export import export_forward
-from supple.llm.sampling import draw
-from supple.passes.base import Pass
-from supple.passes.sink_casts import sink_casts
-from supple.runtime.executable import Executable
+Tokens = NDArray[np.int64]
+Logits = NDArray[np.float32]
+State = Sequence[NDArray[Any]]
+
+LONGEST_PIECE = 512
+"""The most tokens in one step, which bounds the workspace, and the time that other requests wait for a long prompt."""
+
+
+class Layout(NamedTuple):
+    """Of a cache, or of a state, without its slots or rows."""
+
+    shape: Sequence[int]
+    dtype: str
 
 
 @dataclass(frozen=True)
-class Program:
-    executable: Executable
-    caches: tuple[tuple[tuple[int, ...], str], ...]  # the shape, less the batch, and the dtype of each
+class Traits:
+    name: str
+    vocabulary: int  # tokens that the decoder takes
     choices: int  # logits for each position
-    capacity: int  # positions in a cache
-    # What `probes` finds out:
-    reach: int = 0  # positions that the model itself has, of those
-    takes_padding: bool = False  # whether rows of different lengths can run together
+    max_length: int
+    defaults: dict[str, Any] = field(default_factory=dict)  # the model's generation_config
+    caches: Sequence[Layout] = ()
+    states: Sequence[Layout] = ()
+    windows: Sequence[int] = ()
+    longest_piece: int = LONGEST_PIECE
+    takes_padding: bool = False  # whether rows of different lengths can share a step
     uncached_token: int | None = None  # a row is computed again from this token on, at every step
+    turn: int | None = None  # a longer row has other keys at all positions, as under long-rope scaling
+    # With an encoder:
+    source_caches: Sequence[Layout] = ()
+    source_vocabulary: int = 0
+    source_features: Sequence[int] = ()  # the shape of its input, if that is not tokens
+    source_length: int = 0  # the most positions in its result
+    takes_source_padding: bool = False
+
+    @property
+    def has_encoder(self) -> bool:
+        return bool(self.source_caches)
+
+    @property
+    def remembers(self) -> bool:
+        """A model that keeps nothing between steps is given its whole row each time."""
+        return bool(self.caches or self.states)
 
 
-def passes() -> list[Pass]:
-    """The default pipeline, with weights kept in their type and caches written in place."""
-    return [
-        sink_casts,
-        *pipeline.library_dispatch_passes(),
-        *pipeline.legalize_passes(),
-        write_in_place,
-        *pipeline.dataflow_lower_passes(),
-        *pipeline.finalize_passes(),
-    ]
+class Place(NamedTuple):
+    """What a step knows of one row."""
+
+    tokens: Sequence[int]  # the new ones
+    slots: Tokens  # of the past and the new tokens
+    source: Tokens = np.zeros(0, np.int64)  # slots
+    state: State = ()  # each with a first axis of 1
 
 
-def build_module(forward: Function) -> Module:
-    builder = BlockBuilder()
-    callee = builder.add_func(forward, "forward")
-
-    def parameters() -> list[Var]:
-        return [Var(param.name, param.type) for param in forward.params]
-
-    def last_logits(params: list[Var]) -> Expr:
-        return ops.take(callee(*params), -1, 1)
-
-    with builder.function("logits", params := parameters()):
-        builder.emit_func_output(callee(*params))
-    with builder.function("greedy", params := parameters()):
-        builder.emit_func_output(ops.argmax(last_logits(params), 1, True))
-
-    params, top_k = parameters(), Symbol("top_k")
-    temperature, top_p = (Var(name, TensorType((), "float64")) for name in ("temperature", "top_p"))
-    uniform = Var("uniform", TensorType((shape_of(params[0])[0], 1), "float64"))
-    with builder.function(
-        "sample", [temperature, Var("candidates", PrimType("int64", top_k)), top_p, uniform, *params]
-    ):
-        builder.emit_func_output(draw(last_logits(params), temperature, top_k, top_p, uniform))
-    return builder.get()
+def step_arguments(traits: Traits, places: Sequence[Place], wanted: int) -> list[Any]:
+    """All but the caches, for rows that have equally many new tokens and need the logits of the last `wanted`."""
+    tokens = np.array([place.tokens for place in places], np.int64)
+    new = tokens.shape[1]
+    past, padding = _aligned([place.slots[:-new] for place in places])
+    source, source_padding = _aligned([place.source for place in places])
+    seen = (np.ascontiguousarray(past[:, max(past.shape[1] - window + 1, 0) :]) for window in traits.windows)
+    slots = [np.array([place.slots[-new:] for place in places]), past, source, *seen]
+    states = [x[0] if len(x) == 1 else np.concatenate(x) for x in zip(*(x.state for x in places), strict=True)]
+    return [tokens, padding, np.arange(new - wanted, new), slots, source_padding, states]
 
 
-def compile_model(model: PreTrainedModel, capacity: int, quantize: str | None) -> Program:
-    forward = export_forward(model, capacity)
-    caches = tuple(
-        (tuple(arith.evaluate(size, {}) for size in shape_of(x)[1:]), dtype_of(x)) for x in caches_of(forward)
-    )
-    choices = arith.evaluate(shape_of(forward.body.result)[-1], {})
-    executable = compile(build_module(forward), target="llvm", pipeline=passes(), quantize=quantize)
-    return Program(executable, caches, choices, capacity)
+def _aligned(rows: Sequence[Tokens]) -> tuple[Tokens, Tokens]:
+    """The rows as one table in which they end together, and the zeros before each."""
+    longest = max(map(len, rows))
+    table = np.zeros((len(rows), longest), np.int64)
+    for line, row in zip(table, rows, strict=True):
+        line[longest - len(row) :] = row
+    return table, np.array([longest - len(row) for row in rows])
+
+
+def run_step(
+    step: Callable[..., Any], traits: Traits, places: Sequence[Place], wanted: int, caches: Sequence[Any]
+) -> tuple[Logits, list[State]]:
+    """The logits, and each row's new state."""
+    logits, *states = map(np.asarray, step(*step_arguments(traits, places, wanted), caches))
+    return logits, [[state[row : row + 1] for state in states] for row in range(len(places))]
+
+
+def first_state(traits: Traits) -> State:
+    return [np.zeros((1, *shape), dtype) for shape, dtype in traits.states]

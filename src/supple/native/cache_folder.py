@@ -8,17 +8,25 @@ the one before and judged by its descriptor, so none can be swapped between the 
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import io
 import os
+import re
 import stat
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import llvmlite
+import numpy as np
 import platformdirs
 
 from supple.native.files import replacing
+
+_OWN_NAME = re.compile(r"[0-9a-f]{64}|\.[0-9a-f.]+\.partial")  # the folder that a user names may hold other files
 
 
 class _UntrustedError(PermissionError):
@@ -67,6 +75,33 @@ def reading(entry: Path) -> Iterator[io.BufferedReader]:
 def writing(entry: Path) -> contextlib.AbstractContextManager[BinaryIO]:
     """Replaces a file of a `private_folder` by one that `reading` trusts, whatever the umask."""
     return replacing(entry, mode=0o600)
+
+
+@functools.cache
+def source_digest() -> bytes:
+    """Of Supple's own code and what it runs on, which is part of each entry's key."""
+    digest = hashlib.sha256(f"{sys.version} {llvmlite.__version__} {np.__version__}".encode())
+    root = Path(__file__).parent.parent
+    for path in sorted(root.rglob("*.py")):
+        with contextlib.suppress(OSError):
+            digest.update(f"{path.relative_to(root)} ".encode() + hashlib.sha256(path.read_bytes()).digest())
+    return digest.digest()
+
+
+def trim(folder: Path, most_bytes: int) -> None:
+    """Removes the entries that were used longest ago."""
+    files = []
+    for file in os.scandir(folder):
+        if not _OWN_NAME.fullmatch(file.name):
+            continue
+        with contextlib.suppress(OSError):  # another process has removed it
+            status = file.stat()
+            files.append((status.st_mtime, status.st_size, file.path))
+    total = 0
+    for _, size, path in sorted(files, reverse=True):
+        total += size
+        if total > most_bytes:
+            Path(path).unlink(missing_ok=True)
 
 
 def _check(status: os.stat_result, path: Path) -> None:

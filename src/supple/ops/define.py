@@ -49,7 +49,12 @@ def operator(
 
 
 def builtin(
-    name: str, *, pure: bool = True, keep: bool = False, lower: Callable[[Call], Expr] | None = None
+    name: str,
+    *,
+    pure: bool = True,
+    keep: bool = False,
+    lower: Callable[[Call], Expr] | None = None,
+    internal: bool = False,
 ) -> Callable[[Callable[..., Type]], Op]:
     """Registers a type rule as `R.<name>`."""
 
@@ -63,7 +68,8 @@ def builtin(
                     bound.arguments[key] = arguments[key].fields
             return rule(*bound.args, **bound.kwargs)
 
-        return Op(name, signature, _annotated(signature, "Expr"), infer, lower=lower, pure=pure, keep=keep)
+        operands = _annotated(signature, "Expr")
+        return Op(name, signature, operands, infer, lower=lower, pure=pure, keep=keep, internal=internal)
 
     return register
 

@@ -14,15 +14,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from supple import arith, ops
 from supple.arith import Dim
-from supple.formats.base import Format, IntegerFormat
+from supple.formats.base import Chooser, Format, IntegerFormat
 from supple.ir.expr import Constant, Expr, NoneValue
 from supple.ir.module import Module
+from supple.ir.types import TensorType
 from supple.ir.values import cast, dtype_of, rank_of, shape_of
 from supple.kernel import expr as scalars
 from supple.kernel.evaluate import Array, evaluate
@@ -40,6 +42,7 @@ _NARROW_TERM, _RESCALING, _ROUNDING = 0.5, 8, 16
 _FEWEST_TERMS = 96
 _FEWEST_LENGTHENED = 32  # inputs of a matrix
 _MEASURED_OUTPUTS = 8
+_MOST_STEPS = 2047  # of activations in 16 bits
 
 
 def order_before(permutation: CallSite, order: Sequence[int]) -> list[int]:
@@ -55,6 +58,7 @@ class _Weights:
     constant: Constant
     order: tuple[int, ...]
     zeros: tuple[int, ...] = ()  # after the end of each of the last axes
+    output_axes: int = 1  # or two, in a stack of matrices
 
     @staticmethod
     def behind(site: CallSite, x: Expr, order: Sequence[int]) -> _Weights | None:
@@ -78,8 +82,9 @@ class _Weights:
         return tuple(size + more for size, more in zip(self.values.shape, self.margins, strict=True))
 
     def matrix(self) -> Array:
+        outer = self.output_axes
         whole = np.pad(self.values, [(0, more) for more in self.margins]) if any(self.zeros) else self.values
-        return np.ascontiguousarray(whole, np.float32).reshape(self.shape[0], math.prod(self.shape[1:]))
+        return np.ascontiguousarray(whole, np.float32).reshape(math.prod(self.shape[:outer]), math.prod(self.shape[outer:]))
 
     def in_runs_of(self, multiple: int) -> _Weights:
         """With the fewest zeros that make the last axis a multiple."""
@@ -100,97 +105,178 @@ def code_dtype(dots: Collection[tuple[str, str]]) -> str:
     return "int8" if ("int8", "int8") in dots and ("uint8", "int8") not in dots else "uint8"
 
 
+@dataclass(frozen=True)
+class _Stored:
+    format: Format
+    weights: _Weights  # with the zeros that the format needs
+    parts: Sequence[Constant]
+
+    @property
+    def block(self) -> int:
+        """Of the inputs that are rotated together."""
+        is_rotated = isinstance(self.format, IntegerFormat) and self.format.is_rotated
+        return _block_of(self.weights.shape[-1]) if is_rotated else 1
+
+
+def _block_of(inputs: int) -> int:
+    return next(block for block in (256, 64, 16, 4, 1) if inputs % block == 0)
+
+
+def _rotated(matrix: Array, block: int) -> Array:
+    """What `nn.spread` gives."""
+    if block == 1:
+        return matrix
+    rotation = reduce(np.kron, [0.5 - np.eye(4, dtype=np.float32)] * (block.bit_length() // 2))
+    rotated: Array = (matrix.reshape(-1, block) @ rotation).reshape(matrix.shape)
+    return rotated
+
+
+def _error(format: Format, parts: Sequence[Array], matrix: Array) -> float:
+    """The root mean square of the rounding over that of the weights, on some outputs."""
+    step, tensors = -(-len(matrix) // _MEASURED_OUTPUTS), [Tensor(x.shape, x.dtype.name) for x in parts]
+    exact = matrix[::step].astype(np.float64)
+    axes, _, value = compute(exact.shape, lambda n, k: format.decode(tensors, n * step, k)).definition
+    misses = evaluate(value, axes, dict(zip(tensors, parts, strict=True))).reshape(exact.shape) - exact
+    return float(np.linalg.norm(misses) / (np.linalg.norm(exact) or 1))
+
+
+def _read(site: CallSite, stored: _Stored, element: Callable[..., scalars.Expr], shape: Sequence[int]) -> Expr:
+    """The tensor that `element`, a method of the format, defines."""
+    outer = stored.weights.output_axes
+
+    def definition(*parts: TensorProxy) -> Tensor:
+        def at(*index: Dim) -> scalars.Expr:
+            output, position = arith.ravel(index[:outer], shape[:outer]), arith.ravel(index[outer:], shape[outer:])
+            return element(unwrap(parts), output, position)
+
+        return compute(shape, at)
+
+    return site.emit_te(definition, *stored.parts, primfunc_name_hint=stored.format.name)
+
+
+def _multiple(format: Format) -> int:
+    return format.multiple if isinstance(format, IntegerFormat) else 1
+
+
 class _Quantizer:
-    def __init__(self, format: Format, dots: Collection[tuple[str, str]]) -> None:
-        self._format = format
-        self._parts: dict[_Weights, list[Constant]] = {}
+    def __init__(self, format: Format | Chooser, dots: Collection[tuple[str, str]]) -> None:
+        self._format, self._dots = format, dots
+        self._stored: dict[_Weights, _Stored | None] = {}
+        self._matrices: dict[_Weights, _Stored | None] = {}
         self.layers: list[tuple[Any, ...]] = []
-        self._codes = code_dtype(dots)
-        self._multiple = format.multiple if isinstance(format, IntegerFormat) else 1
-        self._activations = format.activations if (format.activations, format.activations) in dots else None
 
-    def _takes(self, site: CallSite, weights: _Weights | None) -> bool:
-        if weights is None or not {dtype_of(site), dtype_of(site.args[0])} <= set(_ROUNDED):
-            return False
-        if weights not in self._parts:
-            matrix = weights.matrix()
-            parts = self._encode(matrix, weights) if matrix.size and np.isfinite(matrix).all() else None
-            self._parts[weights] = [Constant(part, weights.constant.vdevice) for part in parts or ()]
-            stored, error = (
-                (self._format.name, self._error(parts, matrix)) if parts else (dtype_of(weights.constant), 0.0)
-            )
-            self.layers.append((site.op.name.removeprefix("nn."), weights.constant.data.shape, stored, error))
-        return bool(self._parts[weights])
+    def _encoded(self, site: CallSite, format: Format, weights: _Weights) -> _Stored | None:
+        if weights not in self._stored:
+            matrix, parts = weights.matrix(), None
+            if matrix.size and np.isfinite(matrix).all():
+                matrix = _rotated(matrix, _Stored(format, weights, ()).block)
+                taps = math.prod(weights.shape[weights.output_axes : -1])
+                parts = format.encode(matrix, taps) if isinstance(format, IntegerFormat) else format.encode(matrix)
+            constants = [Constant(part, weights.constant.vdevice) for part in parts or ()]
+            self._stored[weights] = _Stored(format, weights, constants) if parts else None
+            kept = (format.name, _error(format, parts, matrix)) if parts else (dtype_of(weights.constant), 0.0)
+            self.layers.append((site.op.name.removeprefix("nn."), weights.constant.data.shape, *kept))
+        return self._stored[weights]
 
-    def _encode(self, matrix: Array, weights: _Weights) -> Sequence[Array] | None:
-        if isinstance(self._format, IntegerFormat):
-            return self._format.encode(matrix, math.prod(weights.shape[1:-1]))
-        return self._format.encode(matrix)
+    def _matrix(self, site: CallSite, weights: _Weights | None) -> _Stored | None:
+        if weights is not None and weights not in self._matrices:
+            format = self._format if isinstance(self._format, Format) else self._format(weights.values)
+            is_long = format is not None and weights.shape[-1] >= _FEWEST_LENGTHENED
+            padded = weights.in_runs_of(_multiple(format)) if format and is_long else weights
+            self._matrices[weights] = format and self._encoded(site, format, padded)
+        return weights and self._matrices[weights]
 
-    def _error(self, parts: Sequence[Array], matrix: Array) -> float:
-        """The root mean square of the rounding over that of the weights, on some outputs."""
-        step, tensors = -(-len(matrix) // _MEASURED_OUTPUTS), [Tensor(x.shape, x.dtype.name) for x in parts]
-        exact = matrix[::step].astype(np.float64)
-        axes, _, value = compute(exact.shape, lambda n, k: self._format.decode(tensors, n * step, k)).definition
-        misses = evaluate(value, axes, dict(zip(tensors, parts, strict=True))).reshape(exact.shape) - exact
-        return float(np.linalg.norm(misses) / (np.linalg.norm(exact) or 1))
+    def _activations(self, format: Format) -> str | None:
+        return format.activations if (format.activations, format.activations) in self._dots else None
 
-    def _read(
-        self, site: CallSite, weights: _Weights, element: Callable[..., scalars.Expr], shape: Sequence[int]
-    ) -> Expr:
-        """The tensor that `element`, a method of the format, defines."""
-
-        def definition(*parts: TensorProxy) -> Tensor:
-            return compute(shape, lambda output, *rest: element(unwrap(parts), output, arith.ravel(rest, shape[1:])))
-
-        return site.emit_te(definition, *self._parts[weights], primfunc_name_hint=self._format.name)
+    def _codes(self, stored: _Stored) -> tuple[str, int]:
+        """The dtype and the steps of the activations. Where the CPU must multiply 16 bits, more steps cost nothing."""
+        assert isinstance(stored.format, IntegerFormat)
+        has_bytes = not {("uint8", "int8"), ("int8", "int8")}.isdisjoint(self._dots)
+        if stored.format.is_full_range and not has_bytes and ("int16", "int16") in self._dots:
+            return "int16", min(_MOST_STEPS, (1 << 31) // (128 * stored.weights.shape[-1]))
+        return code_dtype(self._dots), 255
 
     def _product(
-        self, site: CallSite, weights: _Weights, data: Expr, spanned: int, multiply: Callable[[Expr, Expr, str], Expr]
+        self,
+        site: CallSite,
+        stored: _Stored,
+        data: Expr,
+        spanned: int,
+        multiply: Callable[[Expr, Expr, str], Expr],
+        by_output: Callable[[Constant], Expr] = lambda values: values,
     ) -> Expr:
-        """`multiply(data, weights, dtype of the sums)` in float32. An output reads `data`'s last `spanned` axes."""
-        if not isinstance(self._format, IntegerFormat):
-            rounded = cast(data, self._activations or dtype_of(data))
-            return multiply(rounded, self._read(site, weights, self._format.decode, weights.shape), "float32")
-        rounded = ops.nn.round_to_bytes(data, tuple(range(-spanned, 0)), self._codes)
-        sums = multiply(rounded[0], self._read(site, weights, self._format.integer, weights.shape), "int32")
-        return ops.nn.rescale(sums, rounded[1], rounded[2], *self._parts[weights][-2:])
+        """`multiply(data, weights, dtype of the sums)` in float32. An output reads `data`'s last `spanned` axes.
+
+        `by_output` lines up with the sums what has one value for each output.
+        """
+        format, shape = stored.format, stored.weights.shape
+        if not isinstance(format, IntegerFormat):
+            rounded = cast(data, self._activations(format) or dtype_of(data))
+            return multiply(rounded, _read(site, stored, format.decode, shape), "float32")
+        rounded = ops.nn.round_to_bytes(_spread(data, stored.block), tuple(range(-spanned, 0)), *self._codes(stored))
+        sums = multiply(rounded[0], _read(site, stored, format.integer, shape), "int32")
+        return ops.nn.rescale(sums, rounded[1], rounded[2], *map(by_output, stored.parts[-2:]))
 
     def layer(self, site: CallSite) -> Expr | None:
-        if site.op in (ops.linear, ops.matmul) and site.is_sized and rank_of(site.args[1]) == 2:
-            return self._linear(site)
-        is_faster = isinstance(self._format, IntegerFormat) or self._activations
-        return self._convolution(site) if site.op.name in CONVOLUTIONS and site.is_sized and is_faster else None
-
-    def _matrix(self, site: CallSite, x: Expr, order: Sequence[int]) -> _Weights | None:
-        weights = _Weights.behind(site, x, order)
-        is_long = weights is not None and weights.shape[1] >= _FEWEST_LENGTHENED
-        return weights.in_runs_of(self._multiple) if weights and is_long else weights
+        if site.op not in (ops.linear, ops.matmul) and site.op.name not in CONVOLUTIONS:
+            return None
+        if not site.is_sized or not {dtype_of(site), dtype_of(site.args[0])} <= set(_ROUNDED):
+            return None
+        if site.op.name not in CONVOLUTIONS:
+            return self._experts(site) if site.op is ops.matmul and rank_of(site.args[1]) == 3 else self._linear(site)
+        is_faster = isinstance(format := self._format, IntegerFormat) or (
+            isinstance(format, Format) and self._activations(format)
+        )
+        return self._convolution(site, format) if isinstance(format, Format) and is_faster else None
 
     def _linear(self, site: CallSite) -> Expr | None:
         data, weight, *rest = site.args
-        weights = self._matrix(site, weight, (1, 0) if site.op is ops.matmul else (0, 1))
-        if weights is None or not self._takes(site, weights):
+        order = (1, 0) if site.op is ops.matmul else (0, 1)
+        if rank_of(weight) != 2 or not (stored := self._matrix(site, _Weights.behind(site, weight, order))):
             return None
-        data = _padded(data, [(0, 0)] * (rank_of(data) - 1) + [(0, weights.margins[-1])])
-        total = self._product(site, weights, data, 1, lambda x, w, dtype: ops.linear(x, w, None, dtype))
+        total = self._product(site, stored, _lengthened(data, stored), 1, lambda x, w, to: ops.linear(x, w, None, to))
         if rest and not isinstance(rest[0], NoneValue):
             total = ops.add(total, cast(rest[0], "float32"))
         return cast(total, dtype_of(site))
 
-    def _convolution(self, site: CallSite) -> Expr | None:
+    def _experts(self, site: CallSite) -> Expr | None:
+        """A product with a stack of matrices, or with those of a stack that data chooses."""
+        data, stack = site.args
+        lookup = site.source(stack, ops.take, readers=None)
+        if lookup and (lookup.attrs["axis"] != 0 or not isinstance(lookup.args[1].type, TensorType)):
+            return None
+        stack = lookup.args[0] if lookup else stack
+        weights = _Weights.behind(site, stack, (0, 2, 1)) if rank_of(stack) == 3 and rank_of(data) > 1 else None
+        if weights is None or not (stored := self._matrix(site, replace(weights, output_axes=2))):
+            return None
+
+        def chosen(x: Expr) -> Expr:
+            return ops.take(x, lookup.args[1], **lookup.attrs) if lookup else x
+
+        def multiply(x: Expr, matrices: Expr, dtype: str) -> Expr:
+            return ops.matmul(x, chosen(ops.permute_dims(matrices, (0, 2, 1))), dtype)
+
+        def by_output(values: Constant) -> Expr:
+            return chosen(Constant(values.data.reshape(weights.shape[0], 1, -1), values.vdevice))
+
+        return cast(self._product(site, stored, _lengthened(data, stored), 1, multiply, by_output), dtype_of(site))
+
+    def _convolution(self, site: CallSite, format: Format) -> Expr | None:
         (data, weight), attrs, rank = site.args, site.attrs, CONVOLUTIONS[site.op.name]
         image, filters = (f"{first}{SPATIAL_AXES[rank]}{last}" for first, last in ("NC", "OI"))
         weights = _Weights.behind(site, weight, list(map(attrs["kernel_layout"].index, filters)))
         if weights is None:
             return None
         strides, gaps = (validate.integers(attrs[name], rank, name) for name in ("strides", "dilation"))
-        is_pointwise, groups = set(weights.shape[1:-1]) == {1}, attrs["groups"]
+        is_pointwise, groups, multiple = set(weights.shape[1:-1]) == {1}, attrs["groups"], _multiple(format)
         if groups == 1:  # the pixels of a row, with all their channels, are then one run of terms
-            weights = (weights.in_rows_of if gaps[-1] == 1 and not is_pointwise else weights.in_runs_of)(self._multiple)
-        elif weights.shape[-1] % max(self._multiple, 2):  # as in a depthwise one, whose terms do not lie side by side
+            weights = (weights.in_rows_of if gaps[-1] == 1 and not is_pointwise else weights.in_runs_of)(multiple)
+        elif weights.shape[-1] % max(multiple, 2):  # as in a depthwise one, whose terms do not lie side by side
             return None
-        if not _pays(weights, groups, 1 if is_pointwise else math.prod(strides)) or not self._takes(site, weights):
+        if not _pays(weights, groups, 1 if is_pointwise else math.prod(strides)):
+            return None
+        if not (stored := self._encoded(site, format, weights)):
             return None
         # Zeros are put around the image before it is rounded, and so become its zero point.
         before, after = padding_sides(attrs["padding"], rank)
@@ -206,17 +292,27 @@ class _Quantizer:
             result: Expr = site.op(x, w, strides, 0, gaps, groups, image, filters, None, dtype)
             return result
 
-        total = self._product(site, weights, data, 1 if is_pointwise else rank + 1, convolve)
+        total = self._product(site, stored, data, 1 if is_pointwise else rank + 1, convolve)
         return cast(_relaid(total, image, attrs["out_layout"] or attrs["data_layout"]), dtype_of(site))
 
     def lookup(self, site: CallSite) -> Expr | None:
         if site.op is not ops.nn.embedding or not site.is_sized or rank_of(site.args[0]) != 2:
             return None
-        weights = self._matrix(site, site.args[0], (0, 1))
-        if weights is None or not self._parts.get(weights):
+        weights = _Weights.behind(site, site.args[0], (0, 1))
+        if weights is None or not (stored := self._matrices.get(weights)):
             return None
-        table = self._read(site, weights, self._format.decode, weights.values.shape)
-        return cast(ops.nn.embedding(table, site.args[1]), dtype_of(site))
+        table = _read(site, stored, stored.format.decode, (weights if stored.block == 1 else stored.weights).shape)
+        rows = _spread(ops.nn.embedding(table, site.args[1]), stored.block)
+        whole = shape_of(rows)[-1] == weights.shape[1]
+        return cast(rows if whole else ops.narrow(rows, -1, 0, weights.shape[1]), dtype_of(site))
+
+
+def _spread(x: Expr, block: int) -> Expr:
+    return x if block == 1 else ops.nn.spread(x, block)
+
+
+def _lengthened(x: Expr, stored: _Stored) -> Expr:
+    return _padded(x, [(0, 0)] * (rank_of(x) - 1) + [(0, stored.weights.margins[-1])])
 
 
 def _pays(weights: _Weights, groups: Dim, pixels: int) -> bool:
@@ -239,7 +335,7 @@ def _relaid(x: Expr, layout: str, wanted: str) -> Expr:
     return x if layout == wanted else ops.permute_dims(x, list(map(layout.index, wanted)))
 
 
-def quantize_weights(module: Module, format: Format, dots: Collection[tuple[str, str]] = ()) -> Module:
+def quantize_weights(module: Module, format: Format | Chooser, dots: Collection[tuple[str, str]] = ()) -> Module:
     """`dots` are the pairs of narrow dtypes that the target has a dot instruction for.
 
     The module's attribute "layers" gets the operator, the shape, the format and the relative error of each weight.

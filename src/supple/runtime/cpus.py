@@ -1,4 +1,4 @@
-"""How many threads this process should use: what its environment asks for, or its affinity and CPU quota allow."""
+"""How many threads and how much memory this process should use, by its environment, affinity and cgroups."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import ctypes
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from supple.errors import SuppleValueError
@@ -83,22 +83,32 @@ def loaded_library(name: str) -> ctypes.CDLL:
     return ctypes.CDLL(name, os.RTLD_NOLOAD)
 
 
+def usable_memory(root: Path = Path("/")) -> int:
+    """The bytes of the machine's memory, or this process's limit if that is less."""
+    limits = (limit for (limit,) in _limits(root, "memory", ("memory.limit_in_bytes",), ("memory.max",)))
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+
+
 def _quotas(root: Path) -> Iterator[float]:
-    """The limits, in CPUs, of this process's cgroup and of those above it, in both versions of cgroups."""
+    """In CPUs."""
+    limits = _limits(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",))
+    return (limit[0] / limit[1] for limit in limits if len(limit) == 2 and limit[0] > 0)
+
+
+def _limits(root: Path, controller: str, old: Sequence[str], new: Sequence[str]) -> Iterator[list[int]]:
+    """The numbers in some files of this process's cgroup and of those above it, in the `old` or the `new` version."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for membership in memberships:
         _, controllers, path = membership.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        names = old if controllers else new
         group = PurePosixPath(path.lstrip("/"))
         # A container sees its own group as the root of the mount, whatever the path says.
         for ancestor in (group, *group.parents):
             directory = root / "sys/fs/cgroup" / controllers / ancestor
             with contextlib.suppress(OSError, ValueError):  # no such group, or no limit
-                quota, period = map(int, " ".join((directory / name).read_text() for name in names).split())
-                if quota > 0:
-                    yield quota / period
+                yield list(map(int, " ".join((directory / name).read_text() for name in names).split()))

@@ -147,13 +147,16 @@ class Executable:
 
     def save(self, path: PathLike) -> None:
         """Writes one file for `supple.load`, with code, weights and module. If that fails, an old file stays whole."""
+        manifest.write(as_path(path), self.saved())
+
+    def saved(self) -> manifest.Saved:
         code, stats = None, self.stats
         # Bytecode and GPU kernels have no stored form, so they are compiled again from the module.
         if self.mode == "compiled" and all(isinstance(x, np.ndarray | str) for x in self.constants):
             parts = (self.program.functions, self.objects, self.constants, tuple(self._variants))
             if not any(x.gpu for function in self.program.functions for x in function.parameters):
                 code = manifest.Code(self._needs, *parts, stats.kernels, stats.workspace_bytes, stats.explanation)
-        manifest.write(as_path(path), manifest.Saved(self.origin, self.mode == "bytecode", code, stored(self.state)))
+        return manifest.Saved(self.origin, self.mode == "bytecode", code, stored(self.state))
 
     @contextmanager
     def profile(self, profiler: Profiler) -> Iterator[None]:

@@ -16,7 +16,7 @@ from supple.ir.expr import Function
 from supple.ir.module import Module
 from supple.ir.types import TensorType, TupleType, Type
 from supple.ir.verify import verify
-from supple.loading import module_of
+from supple.linking import module_of
 from supple.lowering.functions import Lowered, lower_module
 from supple.lowering.kernels import parameter_type
 from supple.native import jit

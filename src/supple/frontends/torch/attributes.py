@@ -99,7 +99,7 @@ class Snapshot:
             )
 
     def _table(self, table: dict[Any, Any], name: Callable[[Any], str]) -> Iterator[tuple[str, Any]]:
-        self._tables.append((table, copy := dict(table), name))
+        self._tables.append((table, copy := _entries(table), name))
         return ((name(key), value) for key, value in copy.items() if not isinstance(value, _LEAVES))
 
     def _note(self, slots: Iterable[Slot]) -> Iterator[tuple[str, Any]]:
@@ -116,7 +116,7 @@ class Snapshot:
         """The slots that hold something else now, or are new, with what they held."""
         changed = {slot: value for slot, value in self._slots.items() if not _is_same(slot.get(), value)}
         for table, copy, name in self._tables:
-            for key in copy | dict(table):
+            for key in copy | _entries(table):
                 if (old := copy.get(key, _ABSENT)) is not dict.get(table, key, _ABSENT):
                     changed[Slot(name(key), table, key)] = old
         return changed
@@ -136,6 +136,11 @@ class Snapshot:
                 yield slot.name, value
             elif isinstance(value, tuple):
                 yield from ((f"{slot.name}[{at}]", x) for at, x in enumerate(value) if isinstance(x, torch.Tensor))
+
+
+def _entries(table: dict[Any, Any]) -> dict[Any, Any]:
+    """As they are stored. A subclass may make a new value at each lookup."""
+    return dict(dict.items(table))
 
 
 def _variables(function: Any) -> Iterator[Slot]:

@@ -68,6 +68,8 @@ class Context:
     emit: Callable[..., Expr]
     """Binds a value now, to a new variable or the given one. Checks and closures need this."""
     new_size: Callable[[], Symbol]
+    is_constant: Callable[[Expr], bool]
+    """Whether a value follows from constants alone."""
 
     @property
     def dtype(self) -> str:

@@ -15,6 +15,8 @@ from supple.ir.values import cast, dtype_of, rank_of, shape_of
 
 aten = torch.ops.aten
 
+_TALLEST_BLOCK = 24
+
 
 @converts(aten.histc.default)
 def histogram(call: Context, x: Expr, bins: int, low: Scalar, high: Scalar) -> Expr:
@@ -52,6 +54,34 @@ def _by_rows(x: Expr, weights: Expr, groups: Sequence[tuple[Dim, Dim]], dtype: s
     return result
 
 
+def _by_blocks(x: Expr, weights: Expr, ends: Expr, dtype: str) -> Expr:
+    """The same as one product, whose batch is blocks of rows that each look up their matrix. That suits weights that
+    are packed ahead, and only the chosen ones are read.
+
+    A group's last block is filled up with rows whose results nobody reads. Blocks are short beside the mean group, so
+    there are few of those, and none in decoding.
+    """
+    (rows, _), (count,), ends = shape_of(x), shape_of(ends), cast(ends, "int64")
+    height = arith.minimum(arith.maximum(rows // (2 * count), 1), _TALLEST_BLOCK)
+    blocks = (rows + arith.minimum(rows, count) * (height - 1)) // height
+
+    def group_of(positions: Expr, limits: Expr) -> Expr:
+        passed = ops.sum(cast(ops.expand_dims(positions, 1) >= limits, "int64"), 1)
+        return ops.minimum(passed, count - 1)
+
+    starts = ops.concat([ops.zeros((1,), "int64"), ops.narrow(ends, 0, 0, count - 1)])
+    sizes = ops.floor_divide(ends - starts + (height - 1), height)
+    block_ends = ops.cumsum(sizes, 0)
+    shifts = (block_ends - sizes) * height - starts  # from a group's rows to their places in the blocks
+    chosen, numbers = group_of(ops.arange(blocks, dtype="int64"), block_ends), ops.arange(rows, dtype="int64")
+    places = ops.reshape(ops.arange(blocks * height, dtype="int64"), (blocks, height))
+    taken = ops.take(x, places - ops.expand_dims(ops.take(shifts, chosen, 0), 1), 0, "clip")
+    products = ops.reshape(ops.matmul(taken, ops.take(weights, chosen, 0), dtype), (blocks * height, shape_of(weights)[2]))
+    found = ops.take(products, numbers + ops.take(shifts, group_of(numbers, ends), 0), 0, "clip")
+    result: Expr = ops.where(ops.expand_dims(numbers < ops.take(ends, count - 1, 0), 1), found, 0)
+    return result
+
+
 def _by_terms(x: Expr, y: Expr, groups: Sequence[tuple[Dim, Dim]], dtype: str) -> Expr:
     """For each group, its part of the sum in `x @ y`, which is the gradient of its matrix."""
     result: Expr = ops.stack([ops.matmul(ops.narrow(x, 1, *part), ops.narrow(y, 0, *part), dtype) for part in groups])
@@ -64,6 +94,8 @@ def grouped_matmul(
 ) -> Expr:
     if ends is None or bias is not None or rank_of(x) != 2:
         raise Declined("a bias, or a stack of matrices on the left")
+    if rank_of(y) == 3 and call.is_constant(y) and arith.prove_le(1, shape_of(y)[0]) and shape_of(x)[0] != 0:
+        return _by_blocks(x, y, ends, call.dtype)
     return (_by_rows if rank_of(y) == 3 else _by_terms)(x, y, _groups(call, ends), call.dtype)
 
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -171,7 +172,8 @@ class Importer:
             try:
                 positional, keywords, examples = self._arguments(op, args, kwargs, values)
                 results = tuple(map(self._expected, example if many else [example]))
-                call = Context(op, results, used, examples, self.bindings.emit, lambda: self.scalars.new_symbol("size"))
+                new_size = partial(self.scalars.new_symbol, "size")
+                call = Context(op, results, used, examples, self.bindings.emit, new_size, self.bindings.is_constant)
                 result = converter(call, *positional, **keywords)
                 return self._results(node, _fields(result) if many else [result], used)
             except (Declined, SuppleError) as error:

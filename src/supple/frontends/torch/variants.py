@@ -14,7 +14,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch._ops import OpOverload
 from torch.export import Dim, ShapesCollection
 from torch.utils._pytree import tree_unflatten
 
@@ -112,7 +111,7 @@ class Variants:
     def _traced_with(self, graph: Functional, fixed: Mapping[Any, Any]) -> Functional | None:
         """None unless the model can be traced at these sizes, and gives results of the same structure."""
         examples, shapes = list(map(example_of, graph.arguments)), ShapesCollection()  # type: ignore[no-untyped-call]
-        if self.model is None or any(isinstance(x, SYMBOLIC) for x in examples) or _has_foreign_call(graph):
+        if self.model is None or any(isinstance(x, SYMBOLIC) for x in examples):
             return None
 
         def resized(x: Any) -> Any:
@@ -128,12 +127,6 @@ class Variants:
             variant = Functional(*trace(self.model, args, kwargs, shapes))
             return variant if _is_alike(variant, self.first) else None
         return None
-
-
-def _has_foreign_call(graph: Functional) -> bool:
-    """Such a call may stand for memory of its own, such as a cache, which two graphs would not share."""
-    operators = (node.target for node in graph.program.graph.nodes)
-    return any(isinstance(op, OpOverload) and op.namespace not in ("aten", "prims", "profiler") for op in operators)
 
 
 def _is_alike(variant: Functional, first: Functional) -> bool:

@@ -23,6 +23,7 @@ from supple.kernel.expr import Apply, Cast, Expr
 from supple.kernel.scalar import apply, cast, multiply_add, reinterpret
 
 MOST_IN_A_HALF = 128  # which times 255 fits int16
+SMALL_BYTES = "small int8"  # in place of a dtype, for weights that keep to that
 LONGEST_RUN = 4  # words that one sum of halves takes
 
 

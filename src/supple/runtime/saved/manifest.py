@@ -12,7 +12,7 @@ import reprlib
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,9 +55,16 @@ class Saved:
     is_interpreted: bool
     code: Code | None
     state: Sequence[NDArray[Any]] = ()
+    generator: bytes | None = None
+    """What `llm.stored` needs to make a generator of the executable."""
 
 
 def write(path: Path, saved: Saved) -> None:
+    with file_errors("write", path), replacing(path, durable=True) as file:
+        write_to(file, saved)
+
+
+def write_to(file: BinaryIO, saved: Saved) -> None:
     writer, origin = _Writer(), saved.origin
     # The code comes first, so that what a call reads lies together.
     code = saved.code and writer.code(saved.code)
@@ -70,8 +77,9 @@ def write(path: Path, saved: Saved) -> None:
     content = {"writer": supple.__version__, "bytecode": saved.is_interpreted, "module": module, "code": code}
     if saved.state:
         content["state"] = list(map(writer.array, saved.state))
-    with file_errors("write", path), replacing(path, durable=True) as file:
-        container.write(file, content, writer.sections)
+    if saved.generator is not None:
+        content["generator"] = writer.section(saved.generator)
+    container.write(file, content, writer.sections)
 
 
 def read(path: Path, *, shared: bool = False) -> Saved:
@@ -82,7 +90,9 @@ def read(path: Path, *, shared: bool = False) -> Saved:
         case {"bytecode": bool(is_interpreted), "module": module, "code": None | dict() as code}:
             is_usable = code is not None and code.get("abi") == abi.VERSION and not is_interpreted
             state = reader.state(content.get("state", []))
-            return Saved(reader.origin(module), is_interpreted, reader.code(code) if is_usable else None, state)
+            generator = bytes(reader.section(content["generator"])) if "generator" in content else None
+            usable = reader.code(code) if is_usable else None
+            return Saved(reader.origin(module), is_interpreted, usable, state, generator)
     raise _malformed("content", content)
 
 
@@ -154,7 +164,7 @@ class _Reader:
         self._sections = sections
         self._arrays: dict[tuple[Any, ...], NDArray[Any]] = {}
 
-    def _section(self, number: Any) -> memoryview:
+    def section(self, number: Any) -> memoryview:
         if type(number) is not int or not 0 <= number < len(self._sections):
             raise _malformed("reference to a section", number)
         return self._sections[number]
@@ -162,7 +172,7 @@ class _Reader:
     def _array(self, node: Any) -> NDArray[Any]:
         match node:
             case {"dtype": str(dtype), "shape": list(sizes), "section": number} if dtype in dtypes.BITS:
-                data, shape = self._section(number), _all(int, sizes, "shape")
+                data, shape = self.section(number), _all(int, sizes, "shape")
                 is_valid = len(shape) <= _MAX_RANK and all(0 <= size < 1 << 56 for size in shape)
                 # NumPy bounds the product of the other sizes even where one is 0.
                 is_valid = is_valid and math.prod(filter(None, shape)) < 1 << 56
@@ -174,7 +184,7 @@ class _Reader:
     def origin(self, node: Any) -> Origin:
         match node:
             case {"json": text, "weights": list(weights), "target": str(target), "lowered": bool(is_lowered)}:
-                return Origin(bytes(self._section(text)), list(map(self._array, weights)), target, is_lowered)
+                return Origin(bytes(self.section(text)), list(map(self._array, weights)), target, is_lowered)
         raise _malformed("module", node)
 
     def state(self, node: Any) -> list[NDArray[Any]]:
@@ -197,7 +207,7 @@ class _Reader:
                 return Code(
                     _all(str, needs, "list of needs"),
                     tuple(map(_function, functions)),
-                    [bytes(self._section(number)) for number in dict.fromkeys(_all(int, objects, "list of objects"))],
+                    [bytes(self.section(number)) for number in dict.fromkeys(_all(int, objects, "list of objects"))],
                     [x if isinstance(x, str) else self._array(x) for x in constants],
                     _all(str, overlapping, "list of kernels"),
                     kernels,

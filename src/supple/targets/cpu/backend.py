@@ -17,6 +17,7 @@ from supple.ops.scan import Scan
 from supple.ops.sorting import Ordering
 from supple.runtime.emit import compile_program
 from supple.runtime.program import Program
+from supple.kernel.vector_math.dots import SMALL_BYTES
 from supple.target import Target
 from supple.targets.cpu.attention import schedule_attention
 from supple.targets.cpu.codegen import compile_kernels
@@ -53,7 +54,7 @@ class CPUBackend(Backend[CPU]):
         return target if is_here else Target(target.kind)
 
     def dots(self, target: Target) -> Collection[tuple[str, str]]:
-        return {(micro.left, micro.right) for micro in dot_kernels(self.machine(target))}
+        return {(x.left, SMALL_BYTES if x.run else x.right) for x in dot_kernels(self.machine(target))}
 
     def tuned_procedure(self, plain: WriteLoops, machine: CPU) -> WriteLoops:
         match plain:

@@ -1,9 +1,11 @@
 """4-bit weights for integer products, on two levels of scales.
 
-A weight is a code from -8 to 7, times a whole number from 1 to 8 for its group of 32 inputs, times a scale for its
-output. The first product fits a byte, so the sum needs no scaling on the way, and four weights are decoded at once in
-the bytes of a word. Each group takes the multiple that gives it the least error, and the scale is then fitted by least
-squares.
+A weight is a code from -8 to 7, times a whole number from -8 to 8 for its group of 32 inputs, times a scale for its
+output. The first product fits a byte, so the sum needs no scaling on the way. Each group takes the multiple that gives it
+the least error, and the scale is then fitted by least squares.
+
+Four weights are decoded at once, by one multiplication of their word. A byte that comes out negative borrows 1 from the
+next. That is part of the format: the next code is chosen with it in mind, so it adds no error.
 """
 
 from __future__ import annotations
@@ -20,8 +22,8 @@ from supple.kernel.scalar import as_expr, cast
 from supple.kernel.tensor import Tensor
 
 _GROUP = 32
-_LARGEST_MULTIPLE = 8  # so that two weights never pass 128, and AVX2's sum of two products never saturates
-_EXTREME_CODE = -8  # that an output's largest weight is given, whatever its sign
+_LARGEST = 64  # so that two weights never pass 128, and AVX2's sum of two products never saturates
+_LARGEST_MULTIPLE = _LARGEST // 8
 _EACH_BYTE = 0x01010101
 
 
@@ -30,36 +32,47 @@ class W4A8(IntegerFormat):
     multiple = _GROUP
 
     def takes(self, inputs: int) -> bool:
-        return inputs % _GROUP == 0 and sums_fit(inputs, 8 * _LARGEST_MULTIPLE)
+        return inputs % _GROUP == 0 and sums_fit(inputs, _LARGEST)
 
     def round(self, rows: Array, taps: int) -> tuple[Sequence[Array], Array, Array]:
-        scales = extremes(rows) / np.float32(_EXTREME_CODE * _LARGEST_MULTIPLE)
+        scales = np.abs(rows).max(1) / np.float32(_LARGEST)
         groups = in_steps(rows, scales).reshape(len(rows), -1, _GROUP)
-
-        def codes_at(multiples: Array) -> Array:
-            codes: Array = np.rint(groups / multiples[..., None]).clip(-8, 7)
-            return codes
-
-        def error_at(multiples: Array) -> Array:
-            misses = codes_at(multiples) * multiples[..., None] - groups
-            squares: Array = np.einsum("ijk,ijk->ij", misses, misses)
-            return squares
-
-        unclipped = np.ceil(np.maximum(groups.max(-1) / 7, groups.min(-1) / -8))
-        larger, smaller = (np.clip(unclipped - less, 1, _LARGEST_MULTIPLE) for less in (0, 1))
-        multiples = np.where(error_at(smaller) < error_at(larger), smaller, larger)
-        codes = codes_at(multiples)
+        multiples = _best_multiples(groups)
+        codes, integers = _in_words(groups.reshape(*multiples.shape, -1, 4), multiples[..., None])
         # The low halves of a word's bytes hold four weights, and the high halves the next four.
         nibbles = (codes + 8).astype(np.uint8).reshape(len(rows), -1, 2, 4)
         words = (nibbles[:, :, 0] | nibbles[:, :, 1] << 4).view("<i4")[..., 0]
-        integers = codes * multiples[..., None]
-        fit, weight = (np.einsum("ijk,ijk->i", integers, other) for other in (groups, integers))
-        return [words, multiples.astype(np.uint8)], integers.reshape(rows.shape), scales * (fit / weight.clip(1))
+        integers = integers.reshape(rows.shape)
+        fit, weight = (np.einsum("ij,ij->i", integers, other) for other in (groups.reshape(rows.shape), integers))
+        return [words, multiples.astype(np.int8)], integers, scales * (fit / weight.clip(1))
 
     def integer(self, parts: Sequence[Tensor], output: Dim, position: Dim) -> Expr:
         words, multiples = parts[:2]
         codes = (words[output, position // 8] >> as_expr(position // 4 % 2 * 4, "int32")) & 15 * _EACH_BYTE
-        multiple = cast(multiples[output, position // _GROUP], "int32")
-        # Each byte is 128 too large until the end, so that none borrows from the next.
-        four = (codes * multiple + (128 - 8 * multiple) * _EACH_BYTE) ^ 128 * _EACH_BYTE
+        four = (codes - 8 * _EACH_BYTE) * cast(multiples[output, position // _GROUP], "int32")
         return cast(four >> as_expr(position % 4 * 8, "int32"), "int8")
+
+
+def _best_multiples(groups: Array) -> Array:
+    """A group's largest weight gets the code -8, or is clipped a little."""
+
+    def error_at(multiples: Array) -> Array:
+        misses = np.rint(groups / multiples[..., None]).clip(-8, 7) * multiples[..., None] - groups
+        squares: Array = np.einsum("ijk,ijk->ij", misses, misses)
+        return squares
+
+    exact = extremes(groups) / np.float32(-8)
+    larger, smaller = (np.copysign((np.ceil(np.abs(exact)) - less).clip(1, _LARGEST_MULTIPLE), exact) for less in (0, 1))
+    best: Array = np.where(error_at(smaller) < error_at(larger), smaller, larger)
+    return best
+
+
+def _in_words(steps: Array, multiples: Array) -> tuple[Array, Array]:
+    """The codes for the four weights along the last axis, and the bytes that they decode to."""
+    codes, integers, borrowed = np.empty_like(steps), np.empty_like(steps), np.zeros(steps.shape[:-1], steps.dtype)
+    for at in range(4):
+        code = np.rint((steps[..., at] + borrowed) / multiples).clip(-8, 7)
+        codes[..., at] = code = code + (code * multiples - borrowed < -_LARGEST)
+        integers[..., at] = code * multiples - borrowed
+        borrowed = (integers[..., at] < 0).astype(steps.dtype)
+    return codes, integers

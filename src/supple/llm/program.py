@@ -1,6 +1,6 @@
 """A compiled language model, and what the engine must know to call it.
 
-    step(tokens [rows, new], padding [rows], wanted [count], slots, source_padding [rows], states, caches)
+    step(tokens [rows, new], padding [rows], wanted [count], *slots, source_padding [rows], *states, *caches)
         -> logits [rows, count, choices], *new states
     encode(source [1, length] or [1, *features]) -> *keys and values [1, heads, length, features]
 
@@ -85,7 +85,7 @@ def step_arguments(traits: Traits, places: Sequence[Place], wanted: int) -> list
     seen = (np.ascontiguousarray(past[:, max(past.shape[1] - window + 1, 0) :]) for window in traits.windows)
     slots = [np.array([place.slots[-new:] for place in places]), past, source, *seen]
     states = [x[0] if len(x) == 1 else np.concatenate(x) for x in zip(*(x.state for x in places), strict=True)]
-    return [tokens, padding, np.arange(new - wanted, new), slots, source_padding, states]
+    return [tokens, padding, np.arange(new - wanted, new), *slots, source_padding, *states]
 
 
 def _aligned(rows: Sequence[Tokens]) -> tuple[Tokens, Tokens]:
@@ -101,7 +101,7 @@ def run_step(
     step: Callable[..., Any], traits: Traits, places: Sequence[Place], wanted: int, caches: Sequence[Any]
 ) -> tuple[Logits, list[State]]:
     """The logits, and each row's new state."""
-    logits, *states = map(np.asarray, step(*step_arguments(traits, places, wanted), caches))
+    logits, *states = map(np.asarray, step(*step_arguments(traits, places, wanted), *caches))
     return logits, [[state[row : row + 1] for state in states] for row in range(len(places))]
 
 

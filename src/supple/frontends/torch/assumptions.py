@@ -58,38 +58,27 @@ def excused(asked: Answers, environment: ShapeEnv, repeat: Callable[[Point], Ans
 
     Only a few small sizes are tried, but each excuse holds wherever the model would get the same answers.
     """
+    example = environment.backed_var_to_val
     answers = {_current(condition, environment): location for condition, location in reversed(asked.items())}
-    runs: list[tuple[Point, list[Condition]]] = []
-    tried: list[Point] = [environment.backed_var_to_val]
-    conditions = list(answers)
-    for _ in range(2):  # other answers lead to other questions, whose answers may not matter either
-        points = _new_points(conditions, tried, environment)[: _MOST_RUNS + 1 - len(tried)]
-        tried += points
-        runs += [(point, list(found)) for point in points if (found := repeat(point)) is not None]
-        conditions += [_current(condition, environment) for _, found in runs for condition in found]
-    return [
-        Assumption(condition, location, [found for point, found in runs if not holds(condition, point)])
-        for condition, location in reversed(answers.items())
-    ]
-
-
-def _new_points(conditions: Sequence[Condition], tried: Sequence[Point], environment: ShapeEnv) -> list[Point]:
-    """Small sizes, at each of which the conditions have truths that they have at no other."""
-    conditions = list(dict.fromkeys(conditions))
-    symbols, allows = related({x for condition in conditions for x in condition.free_symbols}, environment)
+    symbols, allows = related({x for condition in answers for x in condition.free_symbols}, environment)
     changes = (
         dict(zip(chosen, map(sympy.Integer, sizes), strict=True))
         for count in range(1, len(symbols) + 1)
         for chosen in itertools.combinations(symbols, count)
         for sizes in itertools.product(_SMALL_SIZES, repeat=count)
     )
-    seen, points = {tuple(holds(condition, point) for condition in conditions) for point in tried}, []
+    points: dict[tuple[bool, ...], Point] = {}
     for change in (*itertools.islice(changes, _MOST_POINTS), dict.fromkeys(symbols, sympy.Integer(1))):
-        point = {**environment.backed_var_to_val, **change}
-        if (truths := tuple(holds(condition, point) for condition in conditions)) not in seen and allows(point):
-            seen.add(truths)
-            points.append(point)
-    return sorted(points, key=lambda point: 0 in point.values())
+        point = {**example, **change}
+        truths = tuple(holds(condition, point) for condition in answers)
+        if not all(truths) and truths not in points and allows(point):
+            points[truths] = point
+    others = sorted(points.values(), key=lambda point: 0 in point.values())
+    runs = [(point, list(found)) for point in others[:_MOST_RUNS] if (found := repeat(point)) is not None]
+    return [
+        Assumption(condition, location, [found for point, found in runs if not holds(condition, point)])
+        for condition, location in reversed(answers.items())
+    ]
 
 
 def related(symbols: set[Any], environment: ShapeEnv) -> tuple[list[Any], Callable[[Point], bool]]:

@@ -72,7 +72,7 @@ def _typical(size: Dim) -> int:
 def _pays(graph: Graph, form: Contraction | Attention, operand: Operand, view: Operand) -> bool:
     """Whether to read `view` in place of the stored `operand`."""
     stored, elements = operand.codes.buffer, _typical(_elements(operand.codes))
-    if elements > _typical(stored.size):
+    if isinstance(form, Contraction) and elements > _typical(stored.size):
         return False  # the windows of a convolution would decode each element several times
     is_packed = view.codes.buffer in graph.constants and all(
         x.stop is None or x in form.batch for x in symbols_in(*view.lookups)

@@ -10,9 +10,11 @@ import torch
 from torch.export import Dim
 
 from supple.frontends.torch.export import from_torch
+from supple.ir.expr import Function
 from supple.ir.module import Module
 from supple.llm.compiling.steps import Encode, Step
 from supple.llm.program import Layout, Traits
+from supple.nodes import Attrs
 from supple.passes.share_constants import share_constants
 from supple.passes.sink_casts import sink_casts
 
@@ -55,8 +57,14 @@ def _encode(step: Step, traits: Traits) -> Module:
     return from_torch(Encode(step.model), (_integers(1, 5),), dynamic_shapes=({1: Dim.DYNAMIC},))
 
 
+def _flat(function: Function) -> Function:
+    """Without PyTorch's lists of arguments, a call runs no Python."""
+    attrs = {name: value for name, value in function.attrs.items() if name not in ("inputs", "outputs")}
+    return replace(function, attrs=Attrs(attrs))
+
+
 def export(step: Step, traits: Traits) -> Module:
     """Weights keep their stored type, and each is held once."""
     parts = {"step": _step(step, traits)} | ({"encode": _encode(step, traits)} if traits.has_encoder else {})
-    functions = {name: replace(part.graph_functions["main"]) for name, part in parts.items()}
+    functions = {name: _flat(part.graph_functions["main"]) for name, part in parts.items()}
     return sink_casts(share_constants(Module(functions)))

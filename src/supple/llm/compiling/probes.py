@@ -10,12 +10,12 @@ import contextlib
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_map
 
 from supple.errors import UnsupportedError
 from supple.llm.compiling.caches import Pattern
@@ -126,10 +126,15 @@ class Probes:
         return np.asarray(self._whole(row, use_cache=False, **options).logits[0].float())
 
     def _runner(self, step: Step, traits: Traits) -> Runner:
-        def in_torch(module: torch.nn.Module) -> Callable[..., Any]:
-            return lambda *args: module(*tree_map(torch.from_numpy, args))
+        def run(*arrays: NDArray[Any]) -> Any:
+            given = map(torch.from_numpy, arrays)
+            first, slots = list(islice(given, 3)), list(islice(given, 3 + len(traits.windows)))
+            return step(*first, slots, next(given), list(islice(given, len(traits.states))), list(given))
 
-        return Runner({"step": in_torch(step), "encode": in_torch(Encode(self.model))}, traits, self.sample.source)
+        def encode(source: NDArray[Any]) -> Any:
+            return Encode(self.model)(torch.from_numpy(source))
+
+        return Runner({"step": run, "encode": encode}, traits, self.sample.source)
 
     def with_cache(self) -> tuple[Step, Traits]:
         """Raises an error that says why if the model's cache is of no use."""

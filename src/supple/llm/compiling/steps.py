@@ -70,7 +70,8 @@ class Step(torch.nn.Module):
         if self.bound:
             arguments[model.cache_name] = cache = self.bound(slots, states, caches)
             if caches:
-                own["attention_mask"] = torch.arange(past + new) >= padding[:, None]
+                # transformers asks whether the mask is longer than a window's keys. With a spare column it always is.
+                own["attention_mask"] = torch.arange(past + new + bool(slots[3:])) >= padding[:, None]
         if self.takes_positions:
             own["position_ids"] = torch.arange(new) + past - padding[:, None]
         if self.encoded is not None:

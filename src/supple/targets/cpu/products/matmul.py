@@ -36,6 +36,7 @@ from supple.targets.cpu.products.tile import Lookahead, RowTiles, Tile, multiply
 from supple.targets.cpu.transpose import transpose
 
 _FEW_ROWS = 4  # with more, arithmetic takes longer than reading the weights
+_MOST_PASSES = 3
 _ROWS_AHEAD = 8
 _LEAST_REUSE = 16  # of each element, from which a sum that misses the tile is worth a word
 
@@ -59,6 +60,11 @@ def schedule_contraction(loops: Loops, stage: Stage, constants: Constants, cpu: 
         if not arith.prove_ne(rows, count):
             with loops.when(apply("eq", rows, count)):
                 schedule_few_rows(product, count, cpu)
+    if few == _FEW_ROWS and _is_widened(product.form.right, product.micro.right):
+        if not arith.prove_le(rows, few) and not arith.prove_lt(_MOST_PASSES * few, rows):
+            with loops.when((as_expr(rows) > few) & (as_expr(rows) <= _MOST_PASSES * few)):
+                schedule_few_rows(product, few, cpu, arith.ceildiv(rows, few))
+        few *= _MOST_PASSES
     if not arith.prove_le(rows, few):
         with loops.when(as_expr(rows) > few if few else as_expr(True)):
             _Schedule(product, few + 1, cpu).write()
@@ -365,6 +371,10 @@ class _Schedule:
             return
         with loops.loop("i", block.rows) as row, loops.loop("j", block.columns, "vectorized") as column:
             finish(row, column, block.sums[row, column])
+
+
+def _is_widened(operand: Operand, dtype: str) -> bool:
+    return not operand.is_decoded and operand.codes.dtype != dtype
 
 
 def _is_as_stored(operand: Operand, dtype: str) -> bool:

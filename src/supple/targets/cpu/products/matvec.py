@@ -3,6 +3,9 @@
 One core cannot keep memory busy with one stream of reads, however it prefetches, but it can with four. So a task sums
 several panels side by side, one from each equal part of the weights, and the next task continues each of those streams.
 Narrow weights are decoded in registers, and a scale multiplies the sum of its whole group.
+
+A few more rows go through one panel in several passes, which fetch the next panel between them. Widening the weights
+again in each pass costs less than a wide copy would.
 """
 
 from __future__ import annotations
@@ -33,26 +36,22 @@ def count_streams(cpu: CPU, batch: int, panels: int, most: int) -> int:
     return min(range(1, min(max(most, 1), len(_SHARE_OF_BANDWIDTH)) + 1), key=time)
 
 
-def schedule_few_rows(product: Product, rows: int, cpu: CPU) -> None:
-    """Writes the loops for a product that has exactly `rows` rows."""
+def schedule_few_rows(product: Product, rows: int, cpu: CPU, passes: Dim = 1) -> None:
+    """Writes the loops for a product that has exactly `rows` rows, or more, in `passes` of that many."""
     loops, form, width, panels = product.loops, product.form, product.tile.width, product.panels
     assert isinstance(panels, int)
     # Registers hold the sums, a word of each row, and a weight as it is decoded. A code may be held for several terms.
     vectors = -(-width * dtypes.itemsize(product.dtype) // (4 * cpu.lanes))
     held = min(product.axes_in_a_code, 1)
     most = (cpu.registers - rows - 2 - held) // ((rows + held) * vectors)
-    streams = count_streams(cpu, guess(product.g.extent), panels, most)
+    streams = count_streams(cpu, guess(product.g.extent), panels, most) if passes == 1 else 1
     tasks = -(-panels // streams)
-    loops.note("streams of weights" if streams > 1 else "prefetched weights")
+    loops.note("streams of weights" if streams > 1 else "prefetched weights" if passes == 1 else "rows in passes")
 
     axes = form.product.axes
     weight, scale = form.right.split(axes[-1]) if form.right.is_decoded else (None, None)
     # The axes that the scale changes along lie outside a group.
-    outside = (
-        len(axes) - 1
-        if scale is None
-        else max((at + 1 for at, x in enumerate(axes) if x in symbols_in(scale)), default=0)
-    )
+    outside = max((at + 1 for at, x in enumerate(axes) if scale is not None and x in symbols_in(scale)), default=0)
 
     @contextmanager
     def elements() -> Iterator[tuple[Dim, Dim, Dim]]:
@@ -66,8 +65,10 @@ def schedule_few_rows(product: Product, rows: int, cpu: CPU) -> None:
             loops.store(buffer, at, 0)
         return buffer
 
-    with task_index(loops, (product.g.extent, tasks)) as (batch, task):
+    with task_index(loops, (product.g.extent, tasks)) as (batch, task), loops.loop("pass", passes) as turn:
         table = product.table(batch)
+        # The last pass steps back over the one before, and writes some of the same results again.
+        first_row = 0 if passes == 1 else named(loops, "row", arith.minimum(turn * rows, product.m.extent - rows))
 
         def place(stream: Dim) -> tuple[Dim, Dim, Dim]:
             # A stream that has run out reads the last panel again, and its sums are dropped.
@@ -77,10 +78,11 @@ def schedule_few_rows(product: Product, rows: int, cpu: CPU) -> None:
             if streams == 1:
                 size, steps = (guess(arith.product(x)) for x in (product.codes.shape[2:], product.depth))
                 ahead = Lookahead(product.codes, (table * panels + task + 1) * size, size, steps)
-                ahead.fetch(loops, 1, 0, arith.ravel(k, product.depth), 1)
+                shares = (1, 0) if passes == 1 else (2, arith.minimum(turn, 1))
+                ahead.fetch(loops, *shares, arith.ravel(k, product.depth), 1)
             with elements() as at:
                 right = product.from_panel(place(at[0]), k, at[2], weight)
-                loops.store(sums, at, product.micro.step(product.left(batch, at[1], k), right, sums[at]))
+                loops.store(sums, at, product.micro.step(product.left(batch, first_row + at[1], k), right, sums[at]))
 
         totals, inner = zeros("totals"), product.depth[outside:]
         with loops.grid("k", product.depth[:outside]) as outer:
@@ -102,4 +104,4 @@ def schedule_few_rows(product: Product, rows: int, cpu: CPU) -> None:
             with loops.when(as_expr(first) < product.n.extent):
                 count = width if product.n.extent % width == 0 else arith.minimum(width, product.n.extent - first)
                 with loops.loop("c", count, "vectorized") as column:
-                    product.finish(batch, row, first + column, results[stream, row, column])
+                    product.finish(batch, first_row + row, first + column, results[stream, row, column])

@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz fuzz-programs check-aarch64 check-install
-.PHONY: bench-onnx bench-quantized bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest emulators
+.PHONY: bench-onnx bench-quantized bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest check-families emulators
 
 demo: $(VENV)/.llm
 	$(BIN)/python examples/embed_sentences.py
@@ -39,6 +39,7 @@ bench-onnx: $(VENV)/.bench
 
 bench-llm: $(VENV)/.bench
 	$(BIN)/python benchmarks/llm.py $(ARGS)
+	$(BIN)/python benchmarks/encoder_decoders.py
 
 bench-memory: $(VENV)/.llm
 	$(BIN)/python benchmarks/memory.py
@@ -61,6 +62,9 @@ conformance: $(VENV)/.dev
 	$(BIN)/python conformance/operators.py --samples $(SAMPLES)
 	$(BIN)/python conformance/models.py
 	$(BIN)/python conformance/onnx_nodes.py
+
+check-families: $(VENV)/.llm
+	$(BIN)/python conformance/language_models.py $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python fuzz/run.py $(ARGS)

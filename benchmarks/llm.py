@@ -1,4 +1,4 @@
-"""Generation beside transformers and llama.cpp: speed, memory and accuracy. docs/llm.md explains the method.
+"""Generation beside llama.cpp: speed, accuracy and start-up. docs/llm.md explains the method.
 
 `public_domain.txt` holds the openings of Defoe's Robinson Crusoe, Stevenson's Treasure Island and Baum's The Wonderful
 Wizard of Oz.
@@ -7,171 +7,98 @@ Wizard of Oz.
 from __future__ import annotations
 
 import argparse
-import gc
+import itertools
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
-import llama_bench
+import llama_peer
+import numpy as np
 import torch
 import transformers
-from memory import resident
+from huggingface_hub import snapshot_download
 from models import PAUSE
 
 import supple
-from supple.passes.quantize import GROUP_SIZE
-from supple.profiling import measure_limits
 
-PROMPT, NEW, MAX_LENGTH = 128, 64, 1024
-MIB = 2**20
-
-
-@dataclass
-class Speeds:
-    weight_bytes: float
-    prefill: list[float] = field(default_factory=list)  # tokens/s
-    decode: list[float] = field(default_factory=list)
-    outputs: list[list[int]] = field(default_factory=list)
+PROMPT, NEW, ROWS, MAX_LENGTH = 256, 33, 8, 1024
+PAIRS = {"BF16": None, "Q8_0": "w8a8", "Q4_0": "w4a8"}
+FIGURES = (f"prefill of {PROMPT}", "decode", f"decode, {ROWS} rows")
+TEXT = Path(__file__).with_name("public_domain.txt")
+Stream = Callable[[np.ndarray, int], Iterator[object]]
 
 
-@dataclass(kw_only=True)
-class Engine(Speeds):
-    """`run` generates `NEW` tokens after a prompt, and calls its second argument at each."""
-
-    run: Callable[[torch.Tensor, Callable[[], None]], list[int]]
-
-    def measure(self, prompt: torch.Tensor) -> None:
-        time.sleep(PAUSE)
-        times = [time.perf_counter()]
-        self.outputs.append(self.run(prompt, lambda: times.append(time.perf_counter())))
-        self.prefill.append(PROMPT / (times[1] - times[0]))
-        self.decode.append((NEW - 1) / (times[-1] - times[1]))
+def rates(stream: Stream, prompts: np.ndarray) -> tuple[float, float]:
+    """Tokens/s to the first new token, and after it."""
+    time.sleep(PAUSE)
+    times = [time.perf_counter(), *(time.perf_counter() for _ in stream(prompts, NEW))]
+    return prompts.size / (times[1] - times[0]), len(prompts) * (NEW - 1) / (times[-1] - times[1])
 
 
-def load(name: str, dtype: object) -> transformers.PreTrainedModel:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    model.generation_config = transformers.GenerationConfig()  # greedy, and without an end of text
-    return model
+def speeds(engines: list[Stream], text: np.ndarray, rounds: int) -> np.ndarray:
+    """The median of each figure for each engine. Each prompt starts at another place, so that no cache is reused."""
+    starts, found = itertools.count(0, 3), []
+    for _ in range(rounds + 1):
+        prompts = np.array([np.resize(np.roll(text, -next(starts)), PROMPT) for _ in range(ROWS + 1)])
+        alone = [rates(engine, prompts[:1]) for engine in engines]
+        found.append([(*own, rates(engine, prompts[1:])[1]) for own, engine in zip(alone, engines, strict=True)])
+    return np.median(found[1:], 0)
 
 
-def reference_engine(model: transformers.PreTrainedModel) -> Engine:
-    def run(prompt: torch.Tensor, tick: Callable[[], None]) -> list[int]:
-        def never(tokens: torch.Tensor, scores: object) -> torch.Tensor:
-            tick()
-            return torch.tensor([False])
-
-        return model.generate(prompt, max_new_tokens=NEW, stopping_criteria=[never])[0, PROMPT:].tolist()
-
-    return Engine(sum(x.nbytes for x in model.parameters()), run=run)
+def divergence(expected: torch.Tensor, logits: np.ndarray) -> float:
+    exact, found = (torch.as_tensor(x).double().log_softmax(-1) for x in (expected, logits))
+    return (exact.exp() * (exact - found)).sum(-1).mean().item()
 
 
-def supple_engine(name: str, quantize: str | None, prompt: torch.Tensor) -> tuple[Engine, supple.Generator]:
-    """Also prints what compiling takes, and what the process holds after it."""
-    gc.collect()
-    baseline, model = resident(), load(name, "auto")
-    weights = sum(
-        x.numel() * (1 + 2 / GROUP_SIZE) if quantize and x.ndim == 2 else x.nbytes for x in model.parameters()
-    )
-    start = time.perf_counter()
-    generator = supple.Generator(model, MAX_LENGTH, quantize)
-    seconds = time.perf_counter() - start
-    with torch.no_grad():
-        token_bytes = 8 * sum(layer.keys.numel() for layer in cache_of(model(prompt[:, :1])).layers)
-    del model
-    gc.collect()
-    generator.generate(prompt, NEW)
-    held, cache = resident() - baseline, token_bytes * (PROMPT + NEW) / MIB
-    print(
-        f"quantize={quantize}: compiled in {seconds:.0f} s; holds {held:.0f} MiB, which is {cache:.0f} of filled cache "
-        f"and {(held - cache) * MIB / weights:.2f} of the {weights / MIB:.0f} MiB of weights"
-    )
+def start_seconds(generator: supple.Generator) -> float:
+    with tempfile.TemporaryDirectory(dir=llama_peer.FOLDER) as folder:
+        generator.save(file := Path(folder, "model.supple"))
+        code = "import sys, supple; supple.load(sys.argv[1]).generate([5, 6, 7], 8, min_new_tokens=8)"
 
-    def run(prompt: torch.Tensor, tick: Callable[[], None]) -> list[int]:
-        return [(tick(), token)[1] for token in generator.stream(prompt, NEW)]
+        def once() -> float:
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-c", code, file], check=True)
+            return time.perf_counter() - start
 
-    return Engine(weights, run=run), generator
-
-
-def cache_of(output: transformers.utils.ModelOutput) -> transformers.Cache:
-    return next(value for value in output.values() if isinstance(value, transformers.Cache))
-
-
-def warm_up(name: str) -> None:
-    """Loads all code, so that the memory that is measured afterwards is the model's."""
-    load(name, "auto")
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    tiny = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes))
-    supple.Generator(tiny, 8).generate([1], 2)
-
-
-def llama_cpp_speeds(model: transformers.PreTrainedModel, weight_type: str, rounds: int) -> Speeds:
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "model.gguf")
-        llama_bench.write(model, weight_type, file)
-        prefill, decode = (llama_bench.rates(file, *sizes, rounds) for sizes in ((0, PROMPT, 0), (PROMPT, 0, NEW)))
-        return Speeds(file.stat().st_size, prefill, decode)
-
-
-def print_speeds(engines: dict[str, Speeds], bandwidth: float) -> None:
-    reference = engines["transformers float32"]
-    print(f"\n{PROMPT} + {NEW} tokens, {torch.get_num_threads()} threads, {bandwidth / 1e9:.1f} GB/s from memory")
-    print(f"{'tokens/s':<24}{'prefill':>9}{'':>8}{'decode':>9}{'':>8}{'of bound':>10}{'same tokens':>13}")
-    for name, engine in engines.items():
-        prefill, decode = statistics.median(engine.prefill), statistics.median(engine.decode)
-        same = "" if not engine.outputs else "yes" if engine.outputs == reference.outputs else "no"
-        print(
-            f"{name:<24}{prefill:>9.0f}{prefill / statistics.median(reference.prefill):>7.2f}x"
-            f"{decode:>9.1f}{decode / statistics.median(reference.decode):>7.2f}x"
-            f"{decode * engine.weight_bytes / bandwidth:>10.0%}{same:>13}"
-        )
-
-
-def print_accuracy(text: torch.Tensor, exact: torch.Tensor, others: dict[str, supple.Generator]) -> None:
-    def perplexity(logs: torch.Tensor) -> float:
-        return torch.nn.functional.nll_loss(logs[:-1], text[0, 1:]).exp().item()
-
-    expected = exact[0].double().log_softmax(-1)
-    print(f"\nperplexity over {text.shape[1]} tokens: {perplexity(expected):.3f} in transformers")
-    for name, generator in others.items():
-        logs = generator.logits(text)[0].double().log_softmax(-1)
-        rise, divergence = perplexity(logs) / perplexity(expected) - 1, (expected.exp() * (expected - logs)).sum(-1)
-        print(f"{name:<24}{perplexity(logs):.3f} ({rise:+.2%}), mean KL divergence {divergence.mean():.1e}")
+        return statistics.median(once() for _ in range(5))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--types", nargs="+", choices=PAIRS, default=list(PAIRS))
     arguments = parser.parse_args()
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    supple.set_num_threads(torch.get_num_threads())
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    text = tokenizer(Path(__file__).with_name("public_domain.txt").read_text(), return_tensors="pt").input_ids
-    # Each prompt starts at another place, so that no cache is reused.
-    prompts = [text[:, start : start + PROMPT] for start in range(0, 7 * (arguments.rounds + 1), 7)]
-
-    warm_up(arguments.model)
-    engines, generators = {}, {}
-    for name, quantize in (("supple", None), ("supple int8", "int8")):
-        engines[name], generators[name] = supple_engine(arguments.model, quantize, prompts[0])
-    model = load(arguments.model, torch.float32)
-    engines["transformers float32"] = reference_engine(model)
+    supple.set_num_threads(threads := torch.get_num_threads())
+    name, wanted = arguments.model, ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
+    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted))
+    text = np.array(transformers.AutoTokenizer.from_pretrained(folder)(TEXT.read_text()).input_ids)
     with torch.no_grad():
-        exact = model(text).logits
-
-    bandwidth = measure_limits().bytes
-    for prompt in prompts[1:]:
-        for engine in engines.values():
-            engine.measure(prompt)
-    bandwidth = max(bandwidth, measure_limits().bytes)
-    peers = ("F16", "Q8_0") if llama_bench.can_run(model) else ()
-    print_speeds(engines | {f"llama.cpp {x}": llama_cpp_speeds(model, x, arguments.rounds) for x in peers}, bandwidth)
-    print_accuracy(text, exact, generators)
+        exact = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")(torch.tensor(text)[None])
+    ratios = []
+    print(f"{name} on {threads} threads, in tokens/s: Supple / llama.cpp")
+    print(f"{'':<14}{''.join(f'{x:>24}' for x in FIGURES)}{'KL divergence':>28}{'start':>9}")
+    for weight_type in arguments.types:
+        file = llama_peer.gguf_file(folder, Path(name).name, weight_type)
+        peers = [llama_peer.Llama(file, ROWS, MAX_LENGTH, threads, is_flash) for is_flash in (True, False)]
+        generator = supple.Generator(folder, MAX_LENGTH, PAIRS[weight_type])
+        endless = partial(generator.stream, eos_token_id=None)
+        own, *others = speeds([endless, *(peer.stream for peer in peers)], text, arguments.rounds)
+        pairs = list(zip(own, np.max(others, 0), strict=True))
+        ratios += [a / b for a, b in pairs]
+        ours, theirs = (divergence(exact.logits[0], engine.logits(text.tolist())) for engine in (generator, peers[0]))
+        cells = "".join(f"{f'{a:.0f} / {b:.0f} = {a / b:.2f}':>24}" for a, b in pairs)
+        label, errors = f"{PAIRS[weight_type]} / {weight_type}", f"{ours:.2g} / {theirs:.2g} = {ours / theirs:.2f}"
+        print(f"{label:<14}{cells}{errors:>28}{start_seconds(generator):>7.2f} s", flush=True)
+    print(f"lowest ratio {min(ratios):.2f}, geometric mean {statistics.geometric_mean(ratios):.2f}")
 
 
 if __name__ == "__main__":

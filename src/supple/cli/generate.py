@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -14,11 +15,24 @@ from supple.cli.models import Quantize
 from supple.cli.output import printable, working
 from supple.errors import SuppleValueError
 
+LanguageModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face Hub, a folder, a GGUF file or a saved file.")
+]
+MaxLength = Annotated[int | None, typer.Option(min=1, help="The most tokens of a prompt and its answer together.")]
+
+
+def quieten_transformers() -> None:
+    """Through the environment, since a model that is in the cache does not import it at all."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TQDM_DISABLE", "1")
+
 
 def generate(
-    name: Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face Hub, or a folder.")],
+    name: LanguageModel,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1, help="The most to generate.")] = 256,
+    max_length: MaxLength = None,
     quantize: Quantize = None,
     temperature: Annotated[float | None, typer.Option(help="Sample at this temperature.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample among this many tokens.")] = None,
@@ -31,64 +45,37 @@ def generate(
     \b
     Examples:
       supple generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
-      supple generate ./model "Once upon a time" --raw --temperature 0.8 --quantize int8
+      supple generate ./model.gguf "Once upon a time" --raw --temperature 0.8
     """
+    from supple.llm.opening import is_saved
+    from supple.llm.settings import Settings
+
     if not prompt:
         raise SuppleValueError("the prompt is empty")
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     options: dict[str, Any] = {option: value for option, value in given.items() if value is not None}
+    options |= {"do_sample": bool(options), "seed": seed, "max_new_tokens": max_new_tokens}
+    Settings.of({}, options)  # refuses a bad option before the wait
+    quieten_transformers()
     with working(f"Loading {name}"):
-        from supple.llm.sampling import Sampling
+        generator = supple.Generator(name, max_length, quantize)
+        text = generator._compiled.text()
+        is_chat = not raw and text.template is not None
+        tokens = text.encode_chat([{"role": "user", "content": prompt}]) if is_chat else text.encode(prompt)
+        needed = generator._engine.traits.length_for(len(tokens), max_new_tokens)
+        if max_length is None and needed > generator.max_length and not is_saved(name):
+            del generator
+            generator = supple.Generator(name, needed, quantize)
 
-        Sampling.of(**options, seed=seed)  # refuses a bad option before the wait
-        tokenizer, model = _load(name)
-    tokens = _encode(tokenizer, prompt, raw)
-    with working(f"Compiling {name}"):
-        generator = supple.Generator(model, len(tokens) + max_new_tokens, quantize=quantize)
-    del model
+    call, times = generator._text_call(tokens, options), [time.perf_counter()]
 
-    times = [time.perf_counter()]
-
-    def timed() -> Iterator[int]:
-        for token in generator.stream(tokens, max_new_tokens, do_sample=bool(options), seed=seed, **options):
+    def timed() -> Iterator[list[int]]:
+        for step in call.steps():
             times.append(time.perf_counter())
-            yield token
+            yield step
 
-    for text in decode_stream(tokenizer, timed()):
-        print("\t".join(map(printable, text.split("\t"))), end="", flush=True)
+    for piece in call.pieces(text, timed(), () if is_chat else tokens):
+        print("\t".join(map(printable, piece.split("\t"))), end="", flush=True)
     print()
     rate = f" at {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if times[2:] else ""
     print(f"{len(tokens)} prompt tokens in {times[1] - times[0]:.2f} s, {len(times) - 1} new{rate}", file=sys.stderr)
-
-
-def _load(name: str) -> tuple[Any, Any]:
-    import transformers
-
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto", trust_remote_code=False)
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False), model
-    except Exception as error:  # the hub's client, the readers of weights and the tokenizers each have their own
-        cause = str(error).strip().partition("\n")[0]
-        raise SuppleValueError(f"cannot load a language model from {name}: {cause}") from error
-
-
-def _encode(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
-    if raw or not tokenizer.chat_template:
-        return list(tokenizer(prompt)["input_ids"])
-    chat = [{"role": "user", "content": prompt}]
-    return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"])
-
-
-def decode_stream(tokenizer: Any, tokens: Iterable[int]) -> Iterator[str]:
-    """The text of `tokens`, in pieces. A character whose bytes span several tokens waits for the last of them."""
-    seen: list[int] = []
-    text, shown = "", 0
-    for token in tokens:
-        seen.append(token)
-        text = tokenizer.decode(seen, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        complete = max(len(text.rstrip("\N{REPLACEMENT CHARACTER}")), shown)
-        yield text[shown:complete]
-        shown = complete
-    yield text[shown:]

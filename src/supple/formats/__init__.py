@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from supple.errors import SuppleValueError
 from supple.formats.base import Format
-from supple.formats.bfloat16 import BFloat16
+from supple.formats.halves import Halves
 from supple.formats.int4 import Int4
 from supple.formats.int8 import Int8
 from supple.formats.w4a8 import W4A8
 from supple.formats.w8a8 import W8A8
 
-_FORMATS: dict[str, Format] = {x.name: x for x in (Int8(), Int4(), W8A8(), W4A8(), BFloat16())}
+_FORMATS: dict[str, Format] = {x.name: x for x in (Int8(), Int4(), W8A8(), W4A8(), Halves("bfloat16", "bfloat16"))}
 
 
 def register_format(format: Format) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from supple.llm.prompts import Kind, TokenRows, feature_rows
 from supple.llm.search import Beams, Continuation, Decoding, Prompt, Reading, Search, Single
 from supple.llm.settings import Settings
 from supple.llm.text import Text, Transcript
+
+_CONTEXT = 8  # tokens, which is more than a character takes
 
 
 @dataclass(frozen=True)
@@ -197,10 +199,11 @@ class Call(_Running):
             yield [row[step] if step < len(row) else self._filler for row in rows]
             step += 1
 
-    def pieces(self, text: Text, before: Sequence[int] = ()) -> Iterator[str]:
-        """The text of its only row, which follows the tokens `before`."""
-        transcript = Transcript(text, self._settings.stop_strings, before)
-        for (token,) in self.steps():
+    def pieces(self, text: Text, steps: Iterable[Sequence[int]], before: Sequence[int] = ()) -> Iterator[str]:
+        """The text of its `steps`, for one row. In a decoder alone, that continues the text of the tokens `before`."""
+        context = () if self._engine.traits.has_encoder else before[-_CONTEXT:]
+        transcript = Transcript(text, self._settings.stop_strings, context)
+        for (token,) in steps:
             piece = "" if token in self._settings.eos_token_id else transcript.add(token)
             if transcript.has_stopped:
                 self.close()

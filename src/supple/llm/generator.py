@@ -78,7 +78,8 @@ class Generator:
         """
         text = self._compiled.text()
         tokens = text.encode_chat(messages, **options.pop("chat_template_kwargs", None) or {})
-        pieces = self._text_call(tokens, options).pieces(text)
+        call = self._text_call(tokens, options)
+        pieces = call.pieces(text, call.steps())
         return pieces if stream else "".join(pieces)
 
     def save(self, path: PathLike) -> None:

@@ -61,7 +61,7 @@ def load_compiled(path: Path, shared: bool) -> Compiled:
 def open_model(name: str, options: Options) -> Compiled:
     path = as_path(name).expanduser()
     with file_errors("read", path):
-        if _is_saved(path):
+        if is_saved(path):
             if options != Options():
                 raise SuppleValueError(f"{path} is compiled already, with its own max_length, quantize and target")
             return load_compiled(path, shared=False)
@@ -84,8 +84,8 @@ def open_model(name: str, options: Options) -> Compiled:
     return compiled
 
 
-def _is_saved(path: Path) -> bool:
-    if not path.is_file():
+def is_saved(name: str | Path) -> bool:
+    if not (path := Path(name)).is_file():
         return False
     with path.open("rb") as file:
         return file.read(len(container.MAGIC)) == container.MAGIC

@@ -61,6 +61,10 @@ class Traits:
     def has_encoder(self) -> bool:
         return bool(self.source_caches)
 
+    def length_for(self, prompt: int, new: int) -> int:
+        """The least `max_length` for a prompt and its answer."""
+        return max(prompt, new + 1) if self.has_encoder else prompt + new
+
     @property
     def remembers(self) -> bool:
         """A model that keeps nothing between steps is given its whole row each time."""

@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -295,11 +295,11 @@ class _Quantizer:
         total = self._product(site, stored, data, 1 if is_pointwise else rank + 1, convolve)
         return cast(_relaid(total, image, attrs["out_layout"] or attrs["data_layout"]), dtype_of(site))
 
-    def lookup(self, site: CallSite) -> Expr | None:
+    def lookup(self, takes_all: bool, site: CallSite) -> Expr | None:
         if site.op is not ops.nn.embedding or not site.is_sized or rank_of(site.args[0]) != 2:
             return None
         weights = _Weights.behind(site, site.args[0], (0, 1))
-        if weights is None or not (stored := self._matrices.get(weights)):
+        if weights is None or not (stored := self._matrix(site, weights) if takes_all else self._matrices.get(weights)):
             return None
         table = _read(site, stored, stored.format.decode, (weights if stored.block == 1 else stored.weights).shape)
         rows = _spread(ops.nn.embedding(table, site.args[1]), stored.block)
@@ -335,11 +335,14 @@ def _relaid(x: Expr, layout: str, wanted: str) -> Expr:
     return x if layout == wanted else ops.permute_dims(x, list(map(layout.index, wanted)))
 
 
-def quantize_weights(module: Module, format: Format | Chooser, dots: Collection[tuple[str, str]] = ()) -> Module:
-    """`dots` are the pairs of narrow dtypes that the target has a dot instruction for.
+def quantize_weights(
+    module: Module, format: Format | Chooser, dots: Collection[tuple[str, str]] = (), all_tables: bool = False
+) -> Module:
+    """`dots` are the pairs of narrow dtypes that the target has a dot instruction for. With `all_tables`, an embedding
+    is taken even if no product shares it.
 
     The module's attribute "layers" gets the operator, the shape, the format and the relative error of each weight.
     """
     quantizer = _Quantizer(format, dots)
-    rounded = rewrite_calls(rewrite_calls(module, quantizer.layer), quantizer.lookup)
+    rounded = rewrite_calls(rewrite_calls(module, quantizer.layer), partial(quantizer.lookup, all_tables))
     return module if rounded is module else rounded.with_attr("layers", tuple(quantizer.layers))

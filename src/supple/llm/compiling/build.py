@@ -52,7 +52,8 @@ def build(
     def rounded(module: Module, traits: Traits) -> Module:
         sizes = [x.shape[-2] * x.shape[-1] for x in model.parameters() if x.ndim > 1 and traits.choices not in x.shape]
         choose = for_generation(quantize, int(np.mean(sizes or 0)), traits.choices) if quantize else stored
-        return quantize_weights(module, choose, backend_for(machine).dots(machine)) if choose else module
+        dots = backend_for(machine).dots(machine)
+        return quantize_weights(module, choose, dots, all_tables=bool(stored)) if choose else module
 
     def attempt(step: Step, traits: Traits, sample: Sample) -> Compiled:
         traits = _with_caches_in(traits, cache_dtype(quantize))

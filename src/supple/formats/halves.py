@@ -1,4 +1,4 @@
-"""Weights in bfloat16, rounded to the nearest. Sums stay in float32."""
+"""Weights in a half type, rounded to the nearest. Sums stay in float32."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from supple.kernel.scalar import cast
 from supple.kernel.tensor import Tensor
 
 
-class BFloat16(Format):
-    name = activations = "bfloat16"
+class Halves(Format):
+    def __init__(self, dtype: str, activations: str | None = None) -> None:
+        self.name, self.activations = dtype, activations
 
     def encode(self, matrix: Array) -> Sequence[Array] | None:
-        return [matrix.astype(dtypes.to_numpy("bfloat16"))]
+        return [matrix.astype(dtypes.to_numpy(self.name))]
 
     def decode(self, parts: Sequence[Tensor], output: Dim, position: Dim) -> Expr:
         return cast(parts[0][output, position], "float32")

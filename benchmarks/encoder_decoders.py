@@ -27,8 +27,13 @@ Row = tuple[str, Run, Run, Run]  # a name, and Supple, CTranslate2 and transform
 
 
 def t5_rows(folder: str, precision: str, threads: int) -> Iterator[Row]:
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(T5), transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
-    tokens = tokenizer(f"summarize: {TEXT.read_text()}", truncation=True, max_length=SOURCE, return_tensors="pt").input_ids
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(T5),
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(T5),
+    )
+    tokens = tokenizer(
+        f"summarize: {TEXT.read_text()}", truncation=True, max_length=SOURCE, return_tensors="pt"
+    ).input_ids
     peer = ctranslate2.Translator(folder, compute_type=precision, intra_threads=threads)
     generator, words = supple.Generator(T5, quantize=PRECISIONS[precision]), tokenizer.convert_ids_to_tokens(tokens[0])
 
@@ -62,7 +67,9 @@ def whisper_rows(folder: str, precision: str, threads: int) -> Iterator[Row]:
     def transcribe() -> list[int]:
         view = ctranslate2.StorageView.from_array(features.numpy())
         # It writes half of its `max_length`.
-        return peer.generate(view, [opening], beam_size=1, max_length=2 * NEW, suppress_tokens=suppressed)[0].sequences_ids[0]
+        return peer.generate(view, [opening], beam_size=1, max_length=2 * NEW, suppress_tokens=suppressed)[
+            0
+        ].sequences_ids[0]
 
     def generate(engine: supple.Generator) -> list[int]:
         return engine.generate(features, max_new_tokens=NEW, language="en", suppress_tokens=suppressed)[0].tolist()

@@ -60,6 +60,10 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 64},
+    "dots1": {"n_shared_experts": 1},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"]},
+    "zaya": {"num_experts_per_tok": 1},
     "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
 }
@@ -123,7 +127,9 @@ def verdict(family: str) -> tuple[str, str]:
     except Exception as error:
         return "not built", f"{type(error).__name__}: {error}"
     try:
-        generator = supple.Generator(model, MAX_LENGTH)
+        with warnings.catch_warnings(record=True) as slow:
+            warnings.simplefilter("always", RuntimeWarning)
+            generator = supple.Generator(model, MAX_LENGTH)
     except supple.SuppleError as error:
         return "refused", str(error)
     batch = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
@@ -138,12 +144,11 @@ def verdict(family: str) -> tuple[str, str]:
         return "wrong", "the tokens differ"
     traits = generator._engine.traits
     notes = {
-        "no cache": not traits.remembers,
         "states": traits.states,
         "a token at a time": traits.longest_piece == 1,
         "steps only with rows of its length": traits.remembers and not traits.takes_padding,
     }
-    return "right", ", ".join(note for note, holds in notes.items() if holds)
+    return "right", ", ".join([*(note for note, holds in notes.items() if holds), *(str(x.message) for x in slow)])
 
 
 def report(family: str, pipe: Connection) -> None:
@@ -182,7 +187,9 @@ def main() -> None:
                 detail = " ".join(detail.split())[:400]
                 print(f"{family:<28}{outcome:<11}{time.monotonic() - start:4.0f} s  {detail}", flush=True)
     built = counts.total() - counts["not built"]
-    print(f"\n{counts['right']} of the {built} that build are right, {counts['refused']} refused, {counts['wrong']} wrong")
+    print(
+        f"\n{counts['right']} of the {built} that build are right, {counts['refused']} refused, {counts['wrong']} wrong"
+    )
     sys.exit(bool(counts["wrong"]) or counts["right"] < 0.9 * built)
 
 

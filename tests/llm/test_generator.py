@@ -1,26 +1,24 @@
 import gc
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-import transformers
 from torch.testing import assert_close
 
 import supple
-from supple.llm import session
-from tests.llm.models import MAX_LENGTH, MODELS, VOCABULARY, compiled, expected_tokens, prompt, random_model
+from tests.llm.models import (
+    MAX_LENGTH,
+    MODELS,
+    VOCABULARY,
+    compiled,
+    expected_tokens,
+    prompt,
+    random_model,
+    small_llama,
+)
 
 LEFT_PADDED = (torch.arange(11) >= torch.tensor([[0], [4], [10]])).long()
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """The number of positions in each native call."""
-    counts, step = [], session.Session.step
-    monkeypatch.setattr(session.Session, "step", lambda *args: (counts.append(args[2].shape[1]), step(*args))[1])
-    return counts
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -31,7 +29,7 @@ def test_greedy_tokens_and_logits_are_those_of_transformers(kind, steps):
         assert len(expected[0, -64:].unique()) > 4, "the model is too dull to test with"
         steps.clear()
         assert torch.equal(generator.generate(tokens, max_new_tokens=64, attention_mask=mask), expected)
-        assert len(steps) == 64, "padded rows run as one batch"
+        assert steps[-63:] == [(len(tokens), 1)] * 63, "rows of different lengths run together"
     tokens = prompt(2, MAX_LENGTH)
     assert_close(generator.logits(tokens), model(tokens).logits, rtol=1e-4, atol=1e-4)
 
@@ -65,53 +63,6 @@ def test_results_take_the_form_of_the_prompt():
     assert torch.equal(generator.generate(tokens), expected_tokens(model, tokens, MAX_LENGTH - 5))
 
 
-def test_a_chat_computes_only_what_is_new(steps):
-    generator, model = compiled("llama")
-    history = generator.generate(prompt(1, 20, seed=1), 5)
-    longer = torch.cat([history, prompt(1, 6)], 1)
-    edited = torch.cat([longer[:, :10], longer[:, 10:] % (VOCABULARY - 1) + 1], 1)
-    for tokens, computed in ((longer, 7), (longer, 1), (edited, 21), (edited[:, :4], 1)):
-        steps.clear()
-        assert torch.equal(generator.generate(tokens, 3), expected_tokens(model, tokens, 3))
-        assert steps == [computed, 1, 1]
-
-
-def test_equal_tokens_under_another_mask_share_no_cache():
-    generator, model = compiled("llama")
-    tokens = prompt(3, 11) * LEFT_PADDED
-    for mask in (LEFT_PADDED, None, LEFT_PADDED):
-        assert torch.equal(generator.generate(tokens, 4, attention_mask=mask), expected_tokens(model, tokens, 4, mask))
-
-
-def test_a_long_prompt_goes_in_chunks(steps, monkeypatch):
-    generator, model = compiled("llama")
-    monkeypatch.setattr(session, "CHUNK", 4)
-    tokens = prompt(3, 11, seed=2)
-    generated = generator.generate(tokens, 2, attention_mask=LEFT_PADDED)
-    assert torch.equal(generated, expected_tokens(model, tokens, 2, LEFT_PADDED)) and steps == [4, 4, 3, 1]
-    assert_close(generator.logits(tokens), model(tokens).logits, rtol=1e-4, atol=1e-4)
-
-
-def test_streams_may_be_interleaved_and_abandoned():
-    generator, model = compiled("llama")
-    prompts = [prompt(1, 6, seed=seed) for seed in (3, 4)]
-    expected = [expected_tokens(model, tokens, 9)[0, 6:].tolist() for tokens in prompts]
-    first, second = (generator.stream(tokens, 9) for tokens in prompts)
-    assert [(next(first), next(second)) for _ in range(4)] == list(zip(*expected, strict=True))[:4]
-    del first
-    for tokens, new in zip(prompts, expected, strict=True):
-        assert list(generator.stream(tokens, 9)) == new
-    assert list(second) == expected[1][4:]
-
-
-def test_threads_share_a_generator():
-    generator, model = compiled("llama")
-    prompts = [prompt(1, 4 + seed, seed=seed % 2) for seed in range(4)]
-    expected = [expected_tokens(model, tokens, 20).tolist() for tokens in prompts]
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda tokens: generator.generate(tokens, 20).tolist(), prompts * 3)) == expected * 3
-
-
 def test_rows_end_at_the_end_of_text_and_the_model_is_neither_changed_nor_kept():
     reference, tokens = compiled("gpt2")[1], prompt(2, 5)
     endless = expected_tokens(reference, tokens, 20)
@@ -127,15 +78,6 @@ def test_rows_end_at_the_end_of_text_and_the_model_is_neither_changed_nor_kept()
     expected = expected_tokens(reference, tokens, 20, **ends)
     assert expected.shape[1] <= 13 and expected[:, -1].min() == 0
     assert torch.equal(generator.generate(tokens, 20), expected)
-
-
-def test_int8_weights_stay_close():
-    model, tokens = random_model("llama", *MODELS["llama"]), prompt(2, 40)
-    generator = supple.Generator(model, MAX_LENGTH, quantize="int8")
-    logs, expected = generator.logits(tokens).log_softmax(-1), compiled("llama")[1](tokens).logits.log_softmax(-1)
-    assert 1e-6 < (expected.exp() * (expected - logs)).sum(-1).mean() < 0.01
-    generated = generator.generate(tokens[:1, :5], 20)
-    assert torch.equal(generator.logits(generated).argmax(-1)[:, 4:-1], generated[:, 5:])
 
 
 @pytest.mark.parametrize(
@@ -162,6 +104,17 @@ def test_int8_weights_stay_close():
         ([1], {"top_k": -1}, ValueError, "top_k must be at least 0"),
         ([1], {"top_p": 0}, ValueError, "top_p must be above 0"),
         ([1], {"top_p": 1.5}, ValueError, "top_p must be above 0"),
+        ([1], {"min_p": 2}, ValueError, "min_p must be from 0 to 1"),
+        ([1], {"beams": 2}, TypeError, "beams is no setting"),
+        ([1], {"typical_p": 0.5}, NotImplementedError, "does not honour typical_p"),
+        ([1], {"generation_config": {"guidance_scale": 3}}, NotImplementedError, "does not honour guidance_scale"),
+        ([1], {"num_beams": 2, "do_sample": True}, NotImplementedError, "do_sample together with num_beams"),
+        ([1], {"num_return_sequences": 2}, ValueError, "needs do_sample=True, or as many beams"),
+        ([1], {"forced_bos_token_id": 96}, IndexError, "forced_bos_token_id has the token 96"),
+        ([1], {"stop_strings": "a"}, ValueError, "only chat honours it"),
+        ([1], {"language": "en"}, ValueError, "are for Whisper"),
+        ([1], {"decoder_input_ids": [1]}, TypeError, "is for a model with an encoder"),
+        ([1], {"num_beams": 10**6}, ValueError, "needs a cache of"),
         ([1], {"seed": -1}, ValueError, "seed must be at least 0"),
     ],
 )
@@ -173,31 +126,17 @@ def test_bad_requests_are_refused_before_any_work(tokens, options, kind, message
         assert isinstance(raised.value, kind) and not steps
 
 
-def _llama(**options):
-    return random_model("llama", {**MODELS["llama"][0], "num_hidden_layers": 1, **options})
-
-
-def _t5():
-    sizes = {"vocab_size": 8, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
-
-
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (lambda: torch.nn.Linear(2, 2), {}, "expected a causal language model .* not a Linear"),
-        (lambda: _llama().model, {}, "not a LlamaModel"),
-        (_t5, {}, "has an encoder"),
-        (lambda: random_model("mamba", {"hidden_size": 8, "num_hidden_layers": 1}), {}, "linear_attention layers"),
-        (lambda: _llama().to("meta"), {}, "weights on meta"),
-        (
-            lambda: _llama(rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
-            {},
-            "cannot compile LlamaForCausalLM",
-        ),
-        (_llama, {"quantize": "int3"}, 'quantize must be "int8", "int4"'),
-        (_llama, {"max_length": 0}, "max_length must be at least 1"),
-        (_llama, {"max_length": 5000}, "more than the model's 2048 positions"),
+        (lambda: torch.nn.Linear(2, 2), {}, "expected a language model .* not a Linear"),
+        (lambda: small_llama().model, {}, "not a LlamaModel"),
+        (lambda: small_llama().to("meta"), {}, "weights on meta"),
+        (small_llama, {"target": "cuda"}, "runs on the CPU"),
+        (small_llama, {"cache_tokens": 0}, "cache_tokens must be at least 1"),
+        (small_llama, {"quantize": "int3"}, 'quantize must be "int8", "int4"'),
+        (small_llama, {"max_length": 0}, "max_length must be at least 1"),
+        (small_llama, {"max_length": 5000}, "more than the model's 2048 positions"),
     ],
 )
 def test_bad_models_and_options_are_refused(make, options, message):

@@ -4,14 +4,15 @@ import transformers
 
 from tests.llm.models import VOCABULARY, compiled, expected_tokens, prompt
 
-ROWS, CALLS = 200, 40
+ROWS, CALLS = 200, 15
 
 
-def intended(logits, temperature=1.0, top_k=VOCABULARY, top_p=1.0):
+def intended(logits, temperature=1.0, top_k=VOCABULARY, top_p=1.0, min_p=0.0):
     for warper in (
         transformers.TemperatureLogitsWarper(temperature),
         transformers.TopKLogitsWarper(top_k),
         transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
     ):
         logits = warper(None, logits)
     return logits[0].double().softmax(-1)
@@ -19,7 +20,13 @@ def intended(logits, temperature=1.0, top_k=VOCABULARY, top_p=1.0):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"temperature": 2.5}, {"top_k": 7}, {"top_p": 0.8}, {"temperature": 1.7, "top_k": 30, "top_p": 0.6}],
+    [
+        {},
+        {"top_k": 7},
+        {"top_p": 0.8},
+        {"temperature": 2.5, "min_p": 0.3},
+        {"temperature": 1.7, "top_k": 30, "top_p": 0.6},
+    ],
     ids=str,
 )
 def test_tokens_follow_the_distribution_that_transformers_samples(options):

@@ -1,6 +1,6 @@
 """Weights that come rounded already, in groups with a scale and perhaps an offset, as those of a GGUF file do.
 
-The numbers stay exactly as they are, in about as many bits, and only their order changes to one that vectors can decode.
+The numbers stay exactly as they are, in about as many bits, and only their order changes to suit vectors.
 """
 
 from __future__ import annotations

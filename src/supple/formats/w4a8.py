@@ -1,8 +1,8 @@
 """4-bit weights for integer products, on two levels of scales.
 
 A weight is a code from -8 to 7, times a whole number from -8 to 8 for its group of 32 inputs, times a scale for its
-output. The first product fits a byte, so the sum needs no scaling on the way. Each group takes the multiple that gives it
-the least error, and the scale is then fitted by least squares.
+output. The first product fits a byte, so the sum needs no scaling on the way. Each group takes the multiple that gives
+it the least error, and the scale is then fitted by least squares.
 
 Four weights are decoded at once, by one multiplication of their word. A byte that comes out negative borrows 1 from the
 next. That is part of the format: the next code is chosen with it in mind, so it adds no error.
@@ -62,7 +62,9 @@ def _best_multiples(groups: Array) -> Array:
         return squares
 
     exact = extremes(groups) / np.float32(-8)
-    larger, smaller = (np.copysign((np.ceil(np.abs(exact)) - less).clip(1, _LARGEST_MULTIPLE), exact) for less in (0, 1))
+    larger, smaller = (
+        np.copysign((np.ceil(np.abs(exact)) - less).clip(1, _LARGEST_MULTIPLE), exact) for less in (0, 1)
+    )
     best: Array = np.where(error_at(smaller) < error_at(larger), smaller, larger)
     return best
 

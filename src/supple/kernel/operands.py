@@ -18,7 +18,7 @@ from supple.kernel.scalar import UNARY_MATH
 from supple.kernel.walk import loads, subexpressions, symbols_in
 from supple.nodes import lazy, post_order
 
-_MOST_STEPS = 16  # of decoding one element
+_MOST_STEPS = 20  # of decoding one element
 _NO_DECODING = frozenset((*UNARY_MATH, "pow", "atan2", "sqrt"))
 
 

@@ -126,9 +126,9 @@ def cast(x: nodes.Operand, dtype: str) -> nodes.Expr:
     known = constant_value(value)
     if known is not None and not (isinstance(known, float) and dtypes.is_integer(dtype)):
         return const(known, dtype)
-    if isinstance(value, nodes.Cast) and value.value.dtype == dtype and dtypes.is_integer(dtype):
-        if dtypes.is_integer(value.dtype) and dtypes.BITS[value.dtype] >= dtypes.BITS[dtype]:
-            return value.value
+    is_whole = dtypes.is_integer(dtype) and dtypes.is_integer(value.dtype)
+    if is_whole and isinstance(value, nodes.Cast) and value.value.dtype == dtype:
+        return value.value if dtypes.BITS[value.dtype] >= dtypes.BITS[dtype] else nodes.Cast(value, dtype)
     return nodes.Cast(value, dtype)
 
 

@@ -126,10 +126,10 @@ class Engine:
         self._admit()
         if reading := [request for request in self._running if self._is_reading(request)]:
             self._step(self._prompts(reading))
-        held_back = {request.cohort for request in reading if self._is_reading(request)}
+        held_back = {request.cohort for request in reading}
         batches: dict[Hashable, list[_Request]] = {}
         for request in self._running:
-            if not (request.search.is_done or request.cohort in held_back or request in reading):
+            if not (request.search.is_done or request.cohort in held_back):
                 batches.setdefault(self._kind(request), []).append(request)
         for batch in batches.values():
             self._step(batch)
@@ -198,10 +198,8 @@ class Engine:
     def _prompts(self, reading: Sequence[_Request]) -> list[_Request]:
         """The oldest prompt, and those after it that fit the same step and cannot wait to share its pages."""
         batch: list[_Request] = []
-        openings: set[Hashable] = set()
         for request in reading:
-            opening = tuple(request.search.rows[0][:PAGE])
-            if batch and request.length > PAGE and opening in openings and self._shares(request):
+            if not request.rows and any(self._brings_page(other, request) for other in batch):
                 continue
             if batch and (len(batch) + 1) * self._piece(batch[0]) > LONGEST_PIECE:
                 break
@@ -210,8 +208,13 @@ class Engine:
             self._open(request)
             if not request.search.is_done and (not batch or self._kind(request) == self._kind(batch[0])):
                 batch.append(request)
-                openings.add(opening)
         return batch
+
+    def _brings_page(self, request: _Request, other: _Request) -> bool:
+        """Whether its next step computes a page's worth of the `other` prompt."""
+        end = request.computed + PAGE
+        is_alike = self._piece(request) >= PAGE and request.search.rows[0][:end] == other.search.rows[0][:end]
+        return is_alike and self._shares(request) and self._shares(other)
 
     def _shares(self, request: _Request) -> bool:
         """Whether its keys and values follow from its tokens alone, and are all that it needs."""

@@ -90,7 +90,9 @@ class Generator:
         traits = self._engine.traits
         settings = Settings.of(traits.defaults, options)
         if settings.num_return_sequences > 1 or options.get("return_dict_in_generate"):
-            raise SuppleValueError("chat gives one text: num_return_sequences and return_dict_in_generate need generate")
+            raise SuppleValueError(
+                "chat gives one text: num_return_sequences and return_dict_in_generate need generate"
+            )
         return Call(self._engine, Inputs.of(traits, settings, tokens, None), settings, options)
 
     def _call(self, given: Any, max_new_tokens: int | None, options: dict[str, Any]) -> Call:

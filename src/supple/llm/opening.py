@@ -1,7 +1,7 @@
 """From a model, a hub name, a folder or a file to a compiled model.
 
-What a name or a path compiles to is kept in the cache, as a saved file. Its key is made of the names, sizes and times of
-the model's files, so finding it again needs neither PyTorch, transformers nor the network.
+What a name or a path compiles to is kept in the cache, as a saved file. Its key is made of the names, sizes and times
+of the model's files, so finding it again needs neither PyTorch, transformers nor the network.
 """
 
 from __future__ import annotations

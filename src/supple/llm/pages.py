@@ -1,8 +1,8 @@
 """Keys and values, in pages that rows share as far as their tokens agree.
 
-A page only grows at its end. So any number of rows may read it, the first that reaches its end may write on, and one that
-needs other tokens there takes a copy. Pages whose tokens are recorded form a tree, in which a prompt finds its longest
-known prefix. They stay there once no row holds them, until they are the oldest of too many.
+A page only grows at its end. So any number of rows may read it, the first that reaches its end may write on, and one
+that needs other tokens there takes a copy. Pages whose tokens are recorded form a tree, in which a prompt finds its
+longest known prefix. They stay there once no row holds them, until they are the oldest of too many.
 
 The caches are one mapping with room for every page, of which only the pages in use take memory.
 """
@@ -55,7 +55,7 @@ class Pool:
         self._idle: dict[Page, None] = {}  # the oldest first
         self._free: list[int] = []  # a heap, so that few pages are ever touched
         self._untouched, self._resident_free = 1, set[int]()
-        slots, kinds = (count + 1) * PAGE, [(*shape, dtype) for shape, dtype in layouts]
+        slots, kinds = (count + 1) * PAGE, [(shape[0], shape[1], dtype) for shape, dtype in layouts]
         try:
             self._memory = mmap.mmap(-1, slots * token_bytes(layouts) + 1, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError):
@@ -66,7 +66,7 @@ class Pool:
         self._stacks: dict[Any, NDArray[Any]] = {}
         start = 0
         for (heads, features, dtype), number in Counter(kinds).items():
-            stack = np.ndarray((number, heads, slots, features), dtype, self._memory, start)
+            stack: NDArray[Any] = np.ndarray((number, heads, slots, features), dtype, self._memory, start)
             self._stacks[heads, features, dtype], start = stack, start + stack.nbytes
         each = {kind: iter(stack) for kind, stack in self._stacks.items()}
         self.arrays = [next(each[kind]) for kind in kinds]

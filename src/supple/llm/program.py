@@ -4,10 +4,10 @@
         -> logits [rows, count, choices], *new states
     encode(source [1, length] or [1, *features]) -> *keys and values [1, heads, length, features]
 
-A cache is `[heads, slots, features]`, and serves all rows. `slots` are tables that say where each row's tokens lie in it:
-the new tokens, the past ones, the source's, and for each sliding window those of the past that it still sees. A row that
-is shorter than the others starts with `padding` entries that point at slot 0, which holds zeros, and which the model's
-mask hides. `wanted` are the new positions that need logits.
+A cache is `[heads, slots, features]`, and serves all rows. `slots` are tables that say where each row's tokens lie in
+it: the new tokens, the past ones, the source's, and for each sliding window those of the past that it still sees. A row
+that is shorter than the others starts with `padding` entries that point at slot 0, which holds zeros, and which the
+model's mask hides. `wanted` are the new positions that need logits.
 
 `Traits` are stored in saved files, so a field keeps its name and meaning, and a new one needs a default.
 """
@@ -48,6 +48,7 @@ class Traits:
     windows: Sequence[int] = ()
     longest_piece: int = LONGEST_PIECE
     takes_padding: bool = False  # whether rows of different lengths can share a step
+    least_past: int = 0  # 1 if its trace needs one, which padding then provides
     uncached_token: int | None = None  # a row is computed again from this token on, at every step
     turn: int | None = None  # a longer row has other keys at all positions, as under long-rope scaling
     # With an encoder:
@@ -84,7 +85,7 @@ def step_arguments(traits: Traits, places: Sequence[Place], wanted: int) -> list
     """All but the caches, for rows that have equally many new tokens and need the logits of the last `wanted`."""
     tokens = np.array([place.tokens for place in places], np.int64)
     new = tokens.shape[1]
-    past, padding = _aligned([place.slots[:-new] for place in places])
+    past, padding = _aligned([place.slots[:-new] for place in places], traits.least_past)
     source, source_padding = _aligned([place.source for place in places])
     seen = (np.ascontiguousarray(past[:, max(past.shape[1] - window + 1, 0) :]) for window in traits.windows)
     slots = [np.array([place.slots[-new:] for place in places]), past, source, *seen]
@@ -92,9 +93,9 @@ def step_arguments(traits: Traits, places: Sequence[Place], wanted: int) -> list
     return [tokens, padding, np.arange(new - wanted, new), *slots, source_padding, *states]
 
 
-def _aligned(rows: Sequence[Tokens]) -> tuple[Tokens, Tokens]:
+def _aligned(rows: Sequence[Tokens], least: int = 0) -> tuple[Tokens, Tokens]:
     """The rows as one table in which they end together, and the zeros before each."""
-    longest = max(map(len, rows))
+    longest = max([least, *map(len, rows)])
     table = np.zeros((len(rows), longest), np.int64)
     for line, row in zip(table, rows, strict=True):
         line[longest - len(row) :] = row

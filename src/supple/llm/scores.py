@@ -56,7 +56,10 @@ class Rules:
             seen = np.array(tokens)
             seen = seen[seen < self._choices]
             scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
-        for text, size in (tokens, settings.no_repeat_ngram_size), (self._source, settings.encoder_no_repeat_ngram_size):
+        for text, size in (
+            (tokens, settings.no_repeat_ngram_size),
+            (self._source, settings.encoder_no_repeat_ngram_size),
+        ):
             if size and len(text) >= size and length >= size - 1:
                 ngrams = np.lib.stride_tricks.sliding_window_view(np.array(text), size)
                 following = ngrams[(ngrams[:, :-1] == tokens[length - size + 1 :]).all(1), -1]
@@ -98,7 +101,9 @@ def candidates(scores: Logits, settings: Settings) -> tuple[Tokens, NDArray[np.f
     tokens = np.flatnonzero(scores >= np.float64(lowest))
     weights = _weights(scores[tokens], peak, settings.temperature)
     if settings.top_p < 1:
-        total = weights.sum() if 0 < settings.top_k < len(scores) else _weights(scores, peak, settings.temperature).sum()
+        total = (
+            weights.sum() if 0 < settings.top_k < len(scores) else _weights(scores, peak, settings.temperature).sum()
+        )
         order = np.argsort(-weights, kind="stable")
         order = order[: np.searchsorted(weights[order].cumsum(), settings.top_p * total) + 1]
         tokens, weights = tokens[order], weights[order]

@@ -133,7 +133,9 @@ class Settings:
         merged = {name: x for name, x in (merged | options).items() if x is not None}
         for name, neutral in _UNSUPPORTED.items():
             if name in merged and merged[name] != neutral:
-                raise UnsupportedError(f"Supple does not honour {name}={merged[name]!r}: pass {name}=None to go without")
+                raise UnsupportedError(
+                    f"Supple does not honour {name}={merged[name]!r}: pass {name}=None to go without"
+                )
         if "quant" in str(merged.get("cache_implementation")):
             raise UnsupportedError("Supple does not honour a quantised cache_implementation: pass None to go without")
         return Settings(**{name: check(name, merged[name]) for name, check in _CHECKS.items() if name in merged})

@@ -28,8 +28,8 @@ class Compiled:
     def text(self) -> Text:
         if (text := self._found()) is None:
             raise UnsupportedError(
-                f"this {self.traits.name} came with no tokenizer: give Generator the name or the folder of a model that "
-                "has one"
+                f"this {self.traits.name} came with no tokenizer: give Generator the name or the folder of a model "
+                "that has one"
             )
         return text
 

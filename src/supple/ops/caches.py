@@ -20,7 +20,9 @@ def with_rows(cache: Expr, rows: Expr, slots: Expr) -> Type:
     The result is the very memory of `cache`, so nothing else may read that.
     """
     operands = (cache, 3), (rows, 4), (slots, 2)
-    if all(isinstance(x.type, TensorType) and x.type.nbytes is not None and x.type.ndim == rank for x, rank in operands):
+    if all(
+        isinstance(x.type, TensorType) and x.type.nbytes is not None and x.type.ndim == rank for x, rank in operands
+    ):
         (heads, _, features), (batch, count) = shape_of(cache), shape_of(slots)
         if shape_of(rows) == (batch, heads, count, features) and dtype_of(slots) == "int64":
             return cache.type

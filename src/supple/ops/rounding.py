@@ -31,7 +31,8 @@ def _furthest(x: Tensor, axes: Sequence[int], bits: str, zero: int) -> Tensor:
 def round_to_bytes(data: Tensor, axes: Axes, dtype: str, steps: int = 255) -> tuple[Tensor, Tensor, Tensor]:
     """Codes, with a float32 scale and an int32 zero point for each range over `axes`: `(codes - zero) * scale`.
 
-    Codes of int16 may have more `steps` than a byte. A range always holds 0. If it is not finite then neither is its scale, and so neither is any product.
+    Codes of int16 may have more `steps` than a byte. A range always holds 0. If it is not finite then neither is its
+    scale, and so neither is any product.
     """
     validate.choice(dtype, ("uint8", "int8", "int16"), "dtype")
     FLOAT.check(data.dtype)

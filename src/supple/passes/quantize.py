@@ -84,7 +84,9 @@ class _Weights:
     def matrix(self) -> Array:
         outer = self.output_axes
         whole = np.pad(self.values, [(0, more) for more in self.margins]) if any(self.zeros) else self.values
-        return np.ascontiguousarray(whole, np.float32).reshape(math.prod(self.shape[:outer]), math.prod(self.shape[outer:]))
+        return np.ascontiguousarray(whole, np.float32).reshape(
+            math.prod(self.shape[:outer]), math.prod(self.shape[outer:])
+        )
 
     def in_runs_of(self, multiple: int) -> _Weights:
         """With the fewest zeros that make the last axis a multiple."""
@@ -183,8 +185,8 @@ class _Quantizer:
             format = self._format if isinstance(self._format, Format) else self._format(weights.values)
             is_long = format is not None and weights.shape[-1] >= _FEWEST_LENGTHENED
             padded = weights.in_runs_of(_multiple(format)) if format and is_long else weights
-            self._matrices[weights] = format and self._encoded(site, format, padded)
-        return weights and self._matrices[weights]
+            self._matrices[weights] = self._encoded(site, format, padded) if format else None
+        return self._matrices[weights] if weights else None
 
     def _activations(self, format: Format) -> str | None:
         return format.activations if (format.activations, format.activations) in self._dots else None

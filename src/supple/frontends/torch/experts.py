@@ -76,7 +76,9 @@ def _by_blocks(x: Expr, weights: Expr, ends: Expr, dtype: str) -> Expr:
     chosen, numbers = group_of(ops.arange(blocks, dtype="int64"), block_ends), ops.arange(rows, dtype="int64")
     places = ops.reshape(ops.arange(blocks * height, dtype="int64"), (blocks, height))
     taken = ops.take(x, places - ops.expand_dims(ops.take(shifts, chosen, 0), 1), 0, "clip")
-    products = ops.reshape(ops.matmul(taken, ops.take(weights, chosen, 0), dtype), (blocks * height, shape_of(weights)[2]))
+    products = ops.reshape(
+        ops.matmul(taken, ops.take(weights, chosen, 0), dtype), (blocks * height, shape_of(weights)[2])
+    )
     found = ops.take(products, numbers + ops.take(shifts, group_of(numbers, ends), 0), 0, "clip")
     result: Expr = ops.where(ops.expand_dims(numbers < ops.take(ends, count - 1, 0), 1), found, 0)
     return result

@@ -7,6 +7,7 @@ suits code that loops over tokens, and last without a cache.
 from __future__ import annotations
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,13 +17,13 @@ import numpy as np
 
 from supple.build import Build
 from supple.compiler import compile
-from supple.errors import SuppleError, SuppleMemoryError, UnsupportedError
+from supple.errors import SuppleError, SuppleMemoryError, SuppleValueError, UnsupportedError
 from supple.formats.base import Chooser
 from supple.formats.generation import cache_dtype, for_generation
 from supple.ir.module import Module
 from supple.llm.compiling.export import export
 from supple.llm.compiling.models import Model
-from supple.llm.compiling.probes import NOT_WRONG, Probes, Runner, Sample, agree, first_line, pieces
+from supple.llm.compiling.probes import NOT_WRONG, Probes, Runner, Sample, agree, pieces
 from supple.llm.compiling.steps import Step
 from supple.llm.compiling.tokenizers import find_text
 from supple.llm.program import Layout, Traits
@@ -37,9 +38,9 @@ _LONG_ROW = 300
 
 
 def checked_target(target: TargetLike | None, quantize: str | None) -> Target:
-    if not (complete := Build.of(target or "llvm", quantize=quantize).target).is_host:
-        raise UnsupportedError(f"Generator runs on the CPU, not on {complete.kind}")
-    return complete
+    if not (named := Target(target or "llvm")).is_host:
+        raise UnsupportedError(f"Generator runs on the CPU, not on {named.kind}")
+    return Build.of(named, quantize=quantize).target
 
 
 def build(
@@ -58,7 +59,12 @@ def build(
     def attempt(step: Step, traits: Traits, sample: Sample) -> Compiled:
         traits = _with_caches_in(traits, cache_dtype(quantize))
         executable = compile(rounded(export(step, traits), traits), target=machine)
-        _check(executable, traits, sample, is_exact=quantize is None)
+        try:
+            _check(executable, traits, sample, is_exact=quantize is None)
+        except SuppleValueError:
+            if not traits.takes_padding:
+                raise
+            _check(executable, traits := replace(traits, least_past=1), sample, is_exact=quantize is None)
         return Compiled(executable, traits, partial(find_text, str(given.name_or_path)))
 
     with model.prepared():
@@ -93,12 +99,22 @@ def _first_that_works(model: Model, length: int, attempt: Callable[[Step, Traits
         probes = Probes(model, length)
     for step, traits in ways():
         try:
-            return attempt(step, traits, probes.sample)
+            compiled = attempt(step, traits, probes.sample)
         except SuppleMemoryError:
             raise
         except SuppleError as error:
             failures.append(error.with_traceback(None))
-    raise UnsupportedError("; and ".join(dict.fromkeys(map(first_line, failures)))) from failures[0]
+            continue
+        if failures:
+            way = "reads prompts a token at a time" if traits.remembers else "computes its whole row for each token"
+            warnings.warn(f"{model.name} {way}, which is slow: {_cause(failures[0])}", RuntimeWarning, stacklevel=5)
+        return compiled
+    raise UnsupportedError("; and ".join(dict.fromkeys(map(_cause, failures)))) from failures[0]
+
+
+def _cause(error: Exception) -> str:
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    return f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first
 
 
 def _with_caches_in(traits: Traits, dtype: str) -> Traits:

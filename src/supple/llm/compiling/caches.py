@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
 from supple import dtypes, ops
@@ -37,7 +38,8 @@ def _traced_gathered(cache: Tensor, slots: Tensor) -> Tensor:
 
 @converts("supple::with_rows")
 def _convert_with_rows(call: Context, cache: Expr, rows: Expr, slots: Expr) -> Expr:
-    return with_rows(cache, rows, slots)
+    written: Expr = with_rows(cache, rows, slots)
+    return written
 
 
 @converts("supple::gathered")
@@ -56,7 +58,9 @@ def _written(cache: Tensor, rows: Tensor, slots: Tensor) -> Tensor:
 def _gathered(cache: Tensor, slots: Tensor) -> Tensor:
     """As `[rows, heads, slots, features]`."""
     is_traced = torch.compiler.is_exporting()
-    rows: Tensor = torch.ops.supple.gathered(cache, slots) if is_traced else cache[:, slots].transpose(0, 1).contiguous()
+    rows: Tensor = (
+        torch.ops.supple.gathered(cache, slots) if is_traced else cache[:, slots].transpose(0, 1).contiguous()
+    )
     return rows.float()
 
 
@@ -86,7 +90,7 @@ def source_tensors(cache: EncoderDecoderCache) -> list[Tensor]:
 
 @dataclass
 class Pattern:
-    """`cache` is the model's own, after a few tokens. A window counts only if a row can outgrow it."""
+    """`cache` is the model's own, after a few tokens. A layer whose window is not among `windows` sees all keys."""
 
     cache: Cache
     max_length: int
@@ -97,20 +101,21 @@ class Pattern:
 
     def __post_init__(self) -> None:
         layers = _own(self.cache).layers
+        for owner in (_own(self.cache), *layers):
+            held = {name: x for name, x in vars(owner).items() if name not in ("keys", "values", *_KINDS_OF_STATE)}
+            if unknown := [name for name, x in held.items() if any(getattr(y, "ndim", 0) for y in tree_leaves(x))]:
+                raise UnsupportedError(f"its cache holds {unknown[0]}, which is no key, value or state")
         self.caches = _layouts(_keys_and_values(layers))
         self.source_caches = _layouts(source_tensors(self.cache) if isinstance(self.cache, EncoderDecoderCache) else [])
         found = (states[number] for states, number in _states_of(layers))
         self.states = [Layout(tuple(x.shape[1:]), dtypes.canonical(x.dtype)) for x in found]
-        self.windows = sorted({window for layer in layers if (window := self._window(layer))})
+        sizes = {getattr(layer, "sliding_window", None) for layer in layers if _has_keys(layer)}
+        self.windows = sorted(size for size in sizes if size and 1 < size < self.max_length)
 
     @property
     def is_recurrent(self) -> bool:
         layers = _own(self.cache).layers
         return any(x is not None for layer in layers for x in getattr(layer, "recurrent_states", {}).values())
-
-    def _window(self, layer: Any) -> int | None:
-        window = getattr(layer, "sliding_window", None) if _has_keys(layer) else None
-        return window if window and 1 < window < self.max_length else None
 
     def bound(self, slots: Sequence[Tensor], states: Sequence[Tensor], caches: Sequence[Tensor]) -> Cache:
         """A cache for one step, from that step's arguments."""
@@ -119,7 +124,7 @@ class Pattern:
         own, pending = _copied(_own(self.cache)), iter(caches)
         for layer in own.layers:
             stores = (next(pending), next(pending)) if _has_keys(layer) else ()
-            _Attention(layer, past.shape[1], new, seen[self._window(layer)], stores)
+            _Attention(layer, past.shape[1], new, seen.get(getattr(layer, "sliding_window", None), seen[None]), stores)
         for (held, number), state in zip(_states_of(own.layers), states, strict=True):
             held[number] = state.clone()
         if not isinstance(self.cache, EncoderDecoderCache):
@@ -127,7 +132,8 @@ class Pattern:
         both = copy.copy(self.cache)
         both.self_attention_cache, both.cross_attention_cache = own, _copied(self.cache.cross_attention_cache)
         both.is_updated = dict(self.cache.is_updated)
-        for layer in filter(_has_keys, both.cross_attention_cache.layers):
+        others: list[Any] = both.cross_attention_cache.layers
+        for layer in filter(_has_keys, others):
             layer.keys, layer.values = _gathered(next(pending), source), _gathered(next(pending), source)
             layer.get_seq_length = partial(Tensor.size, source, 1)
         return both
@@ -141,7 +147,7 @@ def _own(cache: Cache) -> Cache:
     return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
 
 
-def _copied(cache: Cache) -> Any:
+def _copied(cache: Cache) -> Cache:
     """With layers of its own, whose counters and tables a step may change."""
 
     def fresh(value: object) -> object:

@@ -37,7 +37,9 @@ def _step(step: Step, traits: Traits) -> Module:
 
     source = traits.source_length if traits.source_features else 5
     slots = [_integers(rows, size) for size in (new, 6, source, *[4] * len(traits.windows))]
-    own, others = ([{1: Dim(name)}] * len(x) for name, x in (("slots", traits.caches), ("sources", traits.source_caches)))
+    own, others = (
+        [{1: Dim(name)}] * len(x) for name, x in (("slots", traits.caches), ("sources", traits.source_caches))
+    )
     arguments: list[tuple[Any, Any]] = [
         (_integers(rows, new), tokens),
         (_integers(rows), each_row),

@@ -60,7 +60,7 @@ def blocks_of(name: str, rows: Array) -> Blocks:
     blocks = rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]).copy()
 
     def replaced(place: slice, dtype: type, value: object) -> Array:
-        field = blocks[:, place].view(dtype)
+        field: Array = blocks[:, place].view(dtype)
         old, field[...] = field.copy(), value
         return old
 
@@ -72,9 +72,9 @@ def blocks_of(name: str, rows: Array) -> Blocks:
         scales, offsets = [*scales, small], [-offsets[0], minimums]
     elif layout.small:
         scales.append(replaced(layout.small, np.int8, 1))
-    codes = gguf.dequantize(blocks, kind).astype(np.int8)
+    codes = gguf.dequantize(blocks.reshape(rows.shape), kind).astype(np.int8)
     by_row = ([x.reshape(len(rows), -1) for x in parts] for parts in (scales, offsets))
-    return Blocks(name, layout.bits, codes.reshape(len(rows), -1), *by_row)
+    return Blocks(name, layout.bits, codes, *by_row)
 
 
 def _digests(matrix: Array) -> Iterator[bytes]:
@@ -87,7 +87,9 @@ class GGUFFile:
         self._path = path
         with file_errors("read", path), path.open("rb") as file:
             if file.read(4) != b"GGUF":
-                raise SuppleValueError(f"{path} is no GGUF file and no saved generator: give its model's folder instead")
+                raise SuppleValueError(
+                    f"{path} is no GGUF file and no saved generator: give its model's folder instead"
+                )
         try:
             self._reader = gguf.GGUFReader(path)
         except Exception as error:  # it reads on without checks, until NumPy fails

@@ -47,7 +47,10 @@ class Runner:
         self._encoded = [] if source is None else [np.asarray(x)[0] for x in functions["encode"](source[None])]
 
     def logits(self, pieces: Sequence[Tokens], padding: int = 0, source_padding: int = 0, past: int = 0) -> Logits:
-        """Of one row. With any padding, it runs beside a row that is so much longer. It follows `past` zeros."""
+        """Of one row that follows `past` zeros. With any padding, it runs beside a row that is so much longer.
+
+        A row's padding changes as others come and go. So all but its last piece have at most 1.
+        """
         traits, row = self.traits, np.concatenate(pieces)
         length, rows = self._encoded[0].shape[1] if self._encoded else 0, 2 if padding or source_padding else 1
         caches = Pool([*traits.caches, *traits.source_caches], (rows * len(row) + length) // 16 + 1, 0).arrays
@@ -56,10 +59,11 @@ class Runner:
         states, end, parts = [first_state(traits)] * rows, 0, []
         for piece in pieces:
             start, end = self._first_uncached(row[:end]), end + len(piece)
+            longer = padding if end == len(row) else min(padding, 1)
             places = [
                 Place(
                     row[start:end].tolist(),
-                    np.pad(1 + at * len(row) + np.arange(end), (past + at * padding, 0)),
+                    np.pad(1 + at * len(row) + np.arange(end), (past + at * longer, 0)),
                     np.pad(1 + np.arange(length), (at * source_padding, 0)),
                     states[at],
                 )
@@ -105,7 +109,8 @@ class Probes:
         def ordinary(vocabulary: int, count: int) -> Tokens:
             return random.choice(np.setdiff1d(np.arange(vocabulary), [model.pad_token or 0]), count)
 
-        row, source = ordinary(model.vocabulary, min(_ROW, max_length)), None
+        row = ordinary(model.vocabulary, min(_ROW, max_length))
+        source: NDArray[Any] | None = None
         if model.features:
             source = random.standard_normal(model.features, np.float32)
         elif model.has_encoder:
@@ -157,10 +162,13 @@ class Probes:
         step = Step(model, pattern, self._counts_from_zero(), encoded and encoded[-1])
         runner = self._runner(step, traits)
         if pattern.is_recurrent or not _holds(lambda: agree(runner.logits(pieces(row)), self.sample.logits, NOT_WRONG)):
-            if not agree(runner.logits(pieces(row, 1)), self.sample.logits, NOT_WRONG):
+            if not agree(runner.logits(pieces(row, 1)), self.sample.logits, SAME):
                 raise UnsupportedError("its logits change when tokens come one after another")
             runner.traits = replace(traits, longest_piece=1)
         runner.traits = replace(runner.traits, max_length=self._reach(runner))
+        if traits.windows and not _holds(lambda: self._masks_windows(step, runner)):
+            pattern.windows = []
+            runner = self._runner(step, replace(runner.traits, windows=[]))
         self._try_pad_token(runner)
         return step, self._with_padding(runner)
 
@@ -187,6 +195,13 @@ class Probes:
 
         return bisect_left(range(length), True, key=is_beyond) if is_beyond(length - 1) else length
 
+    def _masks_windows(self, step: Step, runner: Runner) -> bool:
+        """Whether the keys that a sliding layer forgets are hidden from it anyway."""
+        token, past, windows = self.sample.row[:1], runner.traits.max_length - 1, runner.traits.windows
+        unlimited = self._runner(step, replace(runner.traits, windows=[past + 1] * len(windows)))
+        past = min(past, 2 * max(windows))
+        return agree(runner.logits([token], past=past), unlimited.logits([token], past=past), SAME)
+
     def _try_pad_token(self, runner: Runner) -> None:
         """Some models give the pad token no position, but do count it once it is in the cache."""
         if (pad := self.model.pad_token) is None:
@@ -203,7 +218,7 @@ class Probes:
         """A row is tried behind the most padding that fits, where anything that counts padding shows most."""
         traits = runner.traits
         row, is_decoder = self.sample.row[:3], not traits.has_encoder
-        expected, parts = self.sample.logits[: len(row)], pieces(row, 1)
+        expected, parts = self.sample.logits[: len(row)], np.split(row, [2] if traits.longest_piece > 1 else [1, 2])
         with contextlib.suppress(Exception):
             padding = min(traits.max_length, traits.turn or traits.max_length) - len(row)
             is_same = padding > 0 and agree(runner.logits(parts, padding), expected, SAME)

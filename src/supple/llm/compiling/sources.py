@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
-from transformers.utils import find_adapter_config_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from supple.errors import SuppleValueError
 from supple.llm.compiling.build import build, checked_target
@@ -42,7 +42,9 @@ def _load(name: str, shown: str | None = None, **options: Any) -> transformers.P
             config = AutoConfig.from_pretrained(name, **options)
             if config.is_encoder_decoder:
                 kind = AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else AutoModelForSeq2SeqLM
-        model, report = kind.from_pretrained(name, dtype="float32" if shown else "auto", output_loading_info=True, **options)
+        model, report = kind.from_pretrained(
+            name, dtype="float32" if shown else "auto", output_loading_info=True, **options
+        )
     except Exception as error:  # the hub's client and the readers of weights each have their own
         raise SuppleValueError(f"cannot load a language model from {shown or name}: {first_line(error)}") from error
     if missing := sorted(report["missing_keys"]):  # which transformers would fill with random numbers

@@ -42,7 +42,7 @@ class Encode(torch.nn.Module):
 
 
 class Step(torch.nn.Module):
-    """Without a `pattern` there is no cache. `encoded` is the type and the width of the encoder's output."""
+    """Without a `pattern` there is no cache. `encoded` is the width of the encoder's output."""
 
     def __init__(
         self, model: Model, pattern: Pattern | None, takes_positions: bool = False, encoded: int | None = None
@@ -62,9 +62,9 @@ class Step(torch.nn.Module):
         caches: Sequence[Tensor],
     ) -> list[Tensor]:
         model, (rows, new), past = self.model, tokens.shape, slots[1].shape[1]
-        for x in (padding, *slots, source_padding, *states):
-            torch._check(x.shape[0] == rows)
-        torch._check(slots[0].shape[1] == new)
+        alike = [(x.shape[0], rows) for x in (padding, *slots, source_padding, *states)]
+        for size, other in (*alike, (slots[0].shape[1], new)):
+            torch._check(size == other)  # type: ignore[no-untyped-call]
         own = {"input_ids": tokens}
         arguments: dict[str, Any] = {"use_cache": self.bound is not None}
         if self.bound:
@@ -77,7 +77,7 @@ class Step(torch.nn.Module):
         if self.encoded is not None:
             own, length = {f"decoder_{name}": x for name, x in own.items()}, slots[2].shape[1]
             unread = torch.zeros(()).expand(rows, length, self.encoded)
-            arguments["encoder_outputs"] = BaseModelOutput(unread)  # type: ignore[arg-type]
+            arguments["encoder_outputs"] = BaseModelOutput(unread)
             if not model.features:
                 arguments["attention_mask"] = torch.arange(length) >= source_padding[:, None]
         if picks := "logits_to_keep" in model.accepted:

@@ -10,6 +10,7 @@ from supple.errors import SuppleError
 from supple.ir.expr import Binding
 from supple.ir.module import Module
 from supple.kernel.stmt import Allocate, Body, Kernel, Stage
+from supple.kernel.vector_math.dots import SMALL_BYTES
 from supple.kernel.walk import statements, with_bodies, written_buffers
 from supple.native import features
 from supple.native.abi import DeviceType
@@ -17,7 +18,6 @@ from supple.ops.scan import Scan
 from supple.ops.sorting import Ordering
 from supple.runtime.emit import compile_program
 from supple.runtime.program import Program
-from supple.kernel.vector_math.dots import SMALL_BYTES
 from supple.target import Target
 from supple.targets.cpu.attention import schedule_attention
 from supple.targets.cpu.codegen import compile_kernels

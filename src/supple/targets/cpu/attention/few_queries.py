@@ -75,7 +75,11 @@ class _Schedule:
         assert form is not None
         self.loops, self.stage, self.form, self.together, self.cpu = loops, stage, form, together, cpu
         (self.g, self.i, self.e), (self.j,), (self.d,) = axes, form.mean.axes, form.dot.axes
-        self.parts, room, self.dtype = arith.ceildiv(self.j.extent, _KEYS), arith.round_up(room, together), form.mean.dtype
+        self.parts, room, self.dtype = (
+            arith.ceildiv(self.j.extent, _KEYS),
+            arith.round_up(room, together),
+            form.mean.dtype,
+        )
         self.queries = loops.allocate("queries", (together, self.d.extent), self.dtype, "thread")
         self.weights = loops.allocate("weights", (together, _KEYS), self.dtype, "thread")
         lookups = dict.fromkeys((*form.key.lookups, *form.value.lookups))
@@ -164,7 +168,10 @@ class _Schedule:
         for operand, axis, ahead in ((form.value, self.e, 0), (form.key, d, _KEYS_AHEAD)):
             if operand.stride(axis) == 1 and set(operand.lookups) <= set(self.found):
                 prefetch_row(loops, self._row(operand.codes, part, place + ahead), axis)
-        number, partial = self._row(form.key.value, part, place), loops.allocate("dots", (self.together, lanes), self.dtype)
+        number, partial = (
+            self._row(form.key.value, part, place),
+            loops.allocate("dots", (self.together, lanes), self.dtype),
+        )
         with self._elements(lanes) as at:
             loops.store(partial, at, 0)
         whole = d.extent // lanes
@@ -183,7 +190,7 @@ class _Schedule:
             loops.store(self.weights, (copy, place), partial[copy, 0])
 
     def _values(self, part: _Part, first: tuple[Dim, Dim, Dim]) -> None:
-        """Weighs a part's values for the queries from the `first` row of sums on, a few vectors of features at a time."""
+        """Weighs a part's values into the sums from the `first` row on, a few vectors of features at a time."""
         loops, lanes, extent = self.loops, self.cpu.lanes, self.e.extent
         fitting = min((self.cpu.registers - 1) // self.together - 1, 8, guess(extent // lanes))
         most = 1 << fitting.bit_length() - 1
@@ -191,7 +198,10 @@ class _Schedule:
         rest = arith.ceildiv(extent, lanes) - whole * most
         for start, blocks, vectors in (0, whole, most), (whole * most * lanes, rest, 1):
             with loops.loop("e", blocks) as block:
-                low, sums = start + block * vectors * lanes, loops.allocate("sums", (vectors, self.together, lanes), self.dtype)
+                low, sums = (
+                    start + block * vectors * lanes,
+                    loops.allocate("sums", (vectors, self.together, lanes), self.dtype),
+                )
                 count = lanes if start == 0 and blocks is whole else arith.minimum(lanes, extent - low)
                 with loops.loop("v", vectors, "unrolled") as vector, self._elements(lanes) as at:
                     loops.store(sums, (vector, *at), 0)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -59,10 +60,12 @@ def start_seconds(generator: supple.Generator) -> float:
     with tempfile.TemporaryDirectory(dir=llama_peer.FOLDER) as folder:
         generator.save(file := Path(folder, "model.supple"))
         code = "import sys, supple; supple.load(sys.argv[1]).generate([5, 6, 7], 8, min_new_tokens=8)"
+        # As after pip, Python's bytecode is there from the second start on.
+        installed = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
 
         def once() -> float:
             start = time.perf_counter()
-            subprocess.run([sys.executable, "-c", code, file], check=True)
+            subprocess.run([sys.executable, "-c", code, file], check=True, env=installed)
             return time.perf_counter() - start
 
         return statistics.median(once() for _ in range(5))

@@ -63,9 +63,21 @@ def limits(dtype: str) -> tuple[int | float, int | float]:
     return (-span // 2, span // 2 - 1) if is_signed(dtype) else (0, span - 1)
 
 
+def as_stored(dtype: str) -> np.dtype[Any]:
+    """For arrays that NumPy only holds. A record stands for bfloat16, since importing that type can take a second."""
+    import numpy as np
+
+    return np.dtype([(dtype, np.uint16)] if dtype == "bfloat16" else dtype)
+
+
+def name_of(dtype: np.dtype[Any]) -> str:
+    """The inverse of `as_stored` and of `to_numpy`."""
+    return "bfloat16" if dtype == as_stored("bfloat16") else dtype.name
+
+
 def to_numpy(dtype: str) -> np.dtype[Any]:
     import numpy as np
 
     if dtype == "bfloat16":
-        import_module("ml_dtypes")  # teaches NumPy the name; it is slow to import, so only when it is needed
+        import_module("ml_dtypes")  # teaches NumPy the name
     return np.dtype(dtype)

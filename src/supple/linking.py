@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from supple import dtypes
 from supple.errors import SuppleError
 from supple.native import features
 from supple.runtime.executable import Executable, Mode, Stats
@@ -52,7 +53,7 @@ def module_of(origin: Origin) -> Module:
     import supple.ops  # noqa: F401 (it fills the table of operators)
     from supple.ir.json import load_detached
 
-    module = load_detached(origin.module, origin.weights)
+    module = load_detached(origin.module, [x.view(dtypes.to_numpy(dtypes.name_of(x.dtype))) for x in origin.weights])
     for name, function in module.functions.items():
         check_structure(name, function.attrs.get("inputs"), function.attrs.get("outputs"), len(function.params))
     return module

@@ -26,9 +26,9 @@ def stored(tmp_path_factory):
     """A folder, the generator that opening it has put into a cache, and its answer to `WHY` in transformers."""
     folder, tokenizer, model = tmp_path_factory.mktemp("model"), byte_tokenizer(), small_llama(vocab_size=256)
     model.generation_config.update(repetition_penalty=1.3, do_sample=True, top_k=1)
-    model.save_pretrained(folder)
+    model.bfloat16().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    answer = expected_tokens(model, torch.tensor([tokenizer.encode("Q: Why? A:")]), 30)[0, 10:]
+    answer = expected_tokens(model.float(), torch.tensor([tokenizer.encode("Q: Why? A:")]), 30)[0, 10:]
     return folder, supple.Generator(folder), tokenizer.decode(answer)
 
 
@@ -83,7 +83,7 @@ def test_a_saved_file_and_a_second_start_need_neither_torch_nor_transformers(sto
     code = f"""import sys, supple
 for opened in supple.load(sys.argv[1]), supple.Generator(sys.argv[1]), supple.Generator(sys.argv[2]):
     assert opened.chat({WHY}, max_new_tokens=30) == {answer!a}
-assert not {{"torch", "transformers", "supple.compiler"}} & set(sys.modules)"""
+assert not {{"torch", "transformers", "supple.compiler", "ml_dtypes"}} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", code, tmp_path / "model.supple", folder], check=True)
     assert pickle.loads(pickle.dumps(generator)).chat(WHY, max_new_tokens=30) == answer
     with pytest.raises(supple.SuppleError, match="is compiled already"):

@@ -90,7 +90,7 @@ def interface() -> Iterator[str]:
     emits = "emit emit_output match_cast emit_te emit_func_output"
     for owner, names in {
         supple.BlockBuilder: f"function dataflow {emits} add_func get",
-        supple.Generator: "generate stream logits",
+        supple.Generator: "generate stream logits chat save",
         supple.Module: "__getitem__ __contains__ __iter__ attrs global_infos script with_attr with_global_info",
         supple.Tensor: "shape ndim dtype device to numpy __array__ __dlpack__ __dlpack_device__",
         supple.Var: "name type",

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from supple.errors import SuppleError
-from supple.runtime.cpus import default_thread_count, usable_cpus
+from supple.runtime.cpus import default_thread_count, usable_cpus, usable_memory
 from supple.runtime.threads import set_num_threads
 
 V1 = "sys/fs/cgroup/cpu,cpuacct/"
@@ -33,6 +33,15 @@ def test_usable_cpus(tmp_path, monkeypatch, membership, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cpus(tmp_path) == expected
+
+
+def test_usable_memory_is_the_lowest_limit(tmp_path):
+    assert usable_memory(tmp_path) > 1 << 20
+    files = {"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/b/memory.max": "max", "sys/fs/cgroup/a/memory.max": "4096"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_memory(tmp_path) == 4096
 
 
 def test_the_environment_sets_the_count(monkeypatch):

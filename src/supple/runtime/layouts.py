@@ -113,7 +113,7 @@ def _of_numpy(array: Array, kind: Kind) -> Layout | None:
 @functools.lru_cache(maxsize=64)
 def _dtype_name(dtype: np.dtype[Any]) -> str:
     """NumPy takes microseconds to work it out."""
-    return dtype.name
+    return dtypes.name_of(dtype)
 
 
 def _of_buffer(value: Any) -> Layout | None:

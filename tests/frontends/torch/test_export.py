@@ -271,3 +271,17 @@ def test_a_model_that_torch_compile_has_wrapped():
     wrapped = torch.compile(model, backend="supple")
     executable = supple.compile(wrapped, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},))
     torch.testing.assert_close(executable(x[:3]), model(x[:3]))
+
+
+class _Makers(dict):
+    def __iter__(self):
+        return super().__iter__()
+
+    def __getitem__(self, name):
+        return super().__getitem__(name)()
+
+
+def test_a_table_that_makes_its_values_is_left_as_it_was():
+    makers = _Makers(relu=torch.nn.ReLU)
+    exe = supple.compile(lambda x: makers["relu"](x), (torch.zeros(2),))
+    assert exe(torch.tensor([-1.0, 2.0])).tolist() == [0, 2] and list(makers.values()) == [torch.nn.ReLU]

@@ -118,6 +118,19 @@ def test_attention_whose_grouped_heads_end_up_innermost(queries):
     assert_close(build(body, q, k, v)(q, k, v), expected.transpose(1, 2).flatten(2), 1e-5)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_attention_over_slots_that_repeat(target):
+    def body(q, k, v, slots, bias):
+        return op("nn.scaled_dot_product_attention", q, op("take", k, slots, 1), op("take", v, slots, 1), bias)
+
+    q, k, v = random(10, 1, 20), random(2, 300, 20), random(2, 300, 44)
+    exe = build(body, q, k, v, np.zeros(200, np.int64), (1, 200), target=target)
+    for slots in (np.arange(200).clip(150), np.arange(200) % 63, np.full(200, 7)):
+        bias = random(1, 200)
+        expected = F.scaled_dot_product_attention(*exact(q, k[:, slots], v[:, slots], bias), enable_gqa=True)
+        assert_close(exe(q, k, v, slots, bias), expected, 1e-5)
+
+
 def test_attention_spreads_nan_to_its_own_query_only():
     q, k, v = random(1, 20, 8), random(1, 30, 8), random(1, 30, 7)
     q[0, 3, 2] = np.nan

@@ -116,7 +116,7 @@ class _Writer:
     def array(self, array: NDArray[Any]) -> dict[str, Any]:
         """An array that is both a weight and a constant is stored once."""
         if id(array) not in self._arrays:
-            described = {"dtype": dtypes.canonical(array.dtype), "shape": list(array.shape)}
+            described = {"dtype": dtypes.name_of(array.dtype), "shape": list(array.shape)}
             self._arrays[id(array)] = {**described, "section": self.section(bytes_of(array))}
         return self._arrays[id(array)]
 
@@ -177,7 +177,7 @@ class _Reader:
                 # NumPy bounds the product of the other sizes even where one is 0.
                 is_valid = is_valid and math.prod(filter(None, shape)) < 1 << 56
                 if is_valid and math.prod(shape) * dtypes.itemsize(dtype) == len(data):
-                    array = np.frombuffer(data, dtypes.to_numpy(dtype)).reshape(shape)
+                    array = np.frombuffer(data, dtypes.as_stored(dtype)).reshape(shape)
                     return self._arrays.setdefault((number, dtype, shape), array)
         raise _malformed("array", node)
 

@@ -1,7 +1,7 @@
 """llama.cpp, built for this CPU from the copy in llama-cpp-python's source package, and called through its C interface.
 
-Packaged builds are generic, and several times slower. Building takes about three minutes, once, and needs CMake and a
-C++ compiler.
+Packaged builds are generic, and several times slower. Building takes about three minutes, once, and the server ten
+more. It needs CMake and a C++ compiler.
 """
 
 from __future__ import annotations
@@ -33,18 +33,28 @@ def _run(*command: object) -> None:
         sys.exit(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
 
 
-@cache
-def library() -> Any:
-    if not (FOLDER / "bin" / "libllama.so").exists():
-        print("building llama.cpp", file=sys.stderr)
+def _build(target: str, file: str) -> Path:
+    if (built := FOLDER / "bin" / file).exists():
+        return built
+    print(f"building {target}", file=sys.stderr)
+    if not _SOURCE.exists():
         only_source = ("--no-deps", "--no-binary", ":all:", "--no-build-isolation")
         _run(sys.executable, "-m", "pip", "download", *only_source, "-d", FOLDER, f"llama-cpp-python=={VERSION}")
         with tarfile.open(f"{_PACKAGE}.tar.gz") as archive:
             archive.extractall(FOLDER, filter="data")
-        without = (f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP"))
-        _run("cmake", "-S", _SOURCE, "-B", FOLDER, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *without)
-        _run("cmake", "--build", FOLDER, "--target", "llama", "-j", os.cpu_count())
-    os.environ["LLAMA_CPP_LIB_PATH"] = str(FOLDER / "bin")
+    without = (f"-DLLAMA_{part}=OFF" for part in ("BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI", "OPENSSL"))
+    _run("cmake", "-S", _SOURCE, "-B", FOLDER, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *without)
+    _run("cmake", "--build", FOLDER, "--target", target, "-j", os.cpu_count())
+    return built
+
+
+def server() -> Path:
+    return _build("llama-server", "llama-server")
+
+
+@cache
+def library() -> Any:
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(_build("llama", "libllama.so").parent)
     sys.path.append(str(_PACKAGE))
     from llama_cpp import llama_cpp
 

@@ -35,7 +35,7 @@ class W4A8(IntegerFormat):
         return inputs % _GROUP == 0 and sums_fit(inputs, _LARGEST)
 
     def round(self, rows: Array, taps: int) -> tuple[Sequence[Array], Array, Array]:
-        scales = np.abs(rows).max(1) / np.float32(_LARGEST)
+        scales = extremes(rows) / np.float32(_LARGEST)  # which makes the largest weight positive, so it borrows nothing
         groups = in_steps(rows, scales).reshape(len(rows), -1, _GROUP)
         multiples = _best_multiples(groups)
         codes, integers = _in_words(groups.reshape(*multiples.shape, -1, 4), multiples[..., None])

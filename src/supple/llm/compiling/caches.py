@@ -129,14 +129,14 @@ class Pattern:
             held[number] = state.clone()
         if not isinstance(self.cache, EncoderDecoderCache):
             return own
-        both = copy.copy(self.cache)
+        both: Any = copy.copy(self.cache)
         both.self_attention_cache, both.cross_attention_cache = own, _copied(self.cache.cross_attention_cache)
         both.is_updated = dict(self.cache.is_updated)
-        others: list[Any] = both.cross_attention_cache.layers
-        for layer in filter(_has_keys, others):
+        for layer in filter(_has_keys, both.cross_attention_cache.layers):
             layer.keys, layer.values = _gathered(next(pending), source), _gathered(next(pending), source)
             layer.get_seq_length = partial(Tensor.size, source, 1)
-        return both
+        bound: Cache = both
+        return bound
 
 
 def new_states(cache: Cache) -> list[Tensor]:

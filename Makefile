@@ -14,6 +14,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz fuzz-programs check-aarch64 check-install
+.PHONY: bench-accelerate bench-serve check-ray
 .PHONY: bench-onnx bench-quantized bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest check-families emulators
 
 demo: $(VENV)/.llm
@@ -41,6 +42,12 @@ bench-llm: $(VENV)/.bench
 	$(BIN)/python benchmarks/llm.py $(ARGS)
 	$(BIN)/python benchmarks/encoder_decoders.py
 
+bench-accelerate: $(VENV)/.openvino
+	$(BIN)/python benchmarks/pipelines.py $(ARGS)
+
+bench-serve: $(VENV)/.bench
+	$(BIN)/python benchmarks/serve.py $(ARGS)
+
 bench-memory: $(VENV)/.llm
 	$(BIN)/python benchmarks/memory.py
 
@@ -65,6 +72,9 @@ conformance: $(VENV)/.dev
 
 check-families: $(VENV)/.llm
 	$(BIN)/python conformance/language_models.py $(ARGS)
+
+check-ray: $(VENV)/.ray
+	$(BIN)/python tools/check_ray.py
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python fuzz/run.py $(ARGS)
@@ -103,7 +113,7 @@ check-install: $(VENV)/.dev
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.llm $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.llm $(VENV)/.dev $(VENV)/.bench $(VENV)/.ray: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable ".[$*]"
 	touch $@
 

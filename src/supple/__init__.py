@@ -22,6 +22,7 @@ __all__ = [
     "Tensor",
     "VDevice",
     "Var",
+    "accelerate",
     "capture_subgraphs",
     "compile",
     "empty",
@@ -44,6 +45,7 @@ __all__ = [
 
 _SUBMODULES = ("pipeline", "script", "te")
 _HOMES = {
+    "accelerate": "acceleration",
     "compile": "compiler",
     "find_difference": "differences",
     "load": "loading",
@@ -86,6 +88,7 @@ def __dir__() -> list[str]:
 
 if TYPE_CHECKING:
     from supple import pipeline, script, te
+    from supple.acceleration import accelerate
     from supple.compiler import compile
     from supple.differences import find_difference
     from supple.frontends.onnx import from_onnx

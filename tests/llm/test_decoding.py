@@ -63,6 +63,7 @@ def test_scores_and_log_probabilities(beams):
     expected = expected_tokens(model, tokens, 5, repetition_penalty=1.3, **options)
     assert torch.equal(found.sequences, expected.sequences)
     assert_close((found.scores, found.logits), (expected.scores, expected.logits), rtol=1e-4, atol=1e-4)
+    assert_close(found.beam_indices, getattr(expected, "beam_indices", None))
     chosen = model(found.sequences).logits[:, 5:-1].log_softmax(2).gather(2, found.sequences[:, 6:, None])
     assert_close(found.logprobs, chosen[..., 0], rtol=1e-4, atol=1e-4)
     assert_close(found.sequences_scores, getattr(expected, "sequences_scores", None), rtol=1e-4, atol=1e-4)

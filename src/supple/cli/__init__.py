@@ -16,6 +16,7 @@ from supple.cli.inspect import inspect
 from supple.cli.output import printable
 from supple.cli.report import report
 from supple.cli.run import run
+from supple.cli.serve import serve
 from supple.errors import SuppleError, UnsupportedError
 
 REFUSED, UNSUPPORTED = 1, 3
@@ -28,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compile, run, generate, bench, inspect, report, doctor):
+for command in (compile, run, generate, serve, bench, inspect, report, doctor):
     app.command()(command)
 
 

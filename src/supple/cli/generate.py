@@ -60,8 +60,7 @@ def generate(
     with working(f"Loading {name}"):
         generator = supple.Generator(name, max_length, quantize)
         text = generator._compiled.text()
-        is_chat = not raw and text.template is not None
-        tokens = text.encode_chat([{"role": "user", "content": prompt}]) if is_chat else text.encode(prompt)
+        tokens, is_chat = text.encode_prompt(prompt, raw)
         needed = generator._engine.traits.length_for(len(tokens), max_new_tokens)
         if max_length is None and needed > generator.max_length and not is_saved(name):
             del generator

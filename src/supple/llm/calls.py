@@ -18,7 +18,7 @@ from supple.llm.search import Beams, Continuation, Decoding, Prompt, Reading, Se
 from supple.llm.settings import Settings
 from supple.llm.text import Text, Transcript
 
-_CONTEXT = 8  # tokens, which is more than a character takes
+CONTEXT = 8  # tokens that are decoded before an answer, which is more than a character takes
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Generated:
     sequences_scores: Any = None  # of beams
     scores: tuple[Any, ...] | None = None  # for each step, [rows, choices]
     logits: tuple[Any, ...] | None = None
+    beam_indices: Any = None  # the row of `scores` that each new token came from, or -1
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def _check_room(traits: Traits, length: int, new: int) -> None:
         raise SuppleValueError(f"{wanted} does not fit in max_length={traits.max_length}")
 
 
-def _new_tokens(traits: Traits, settings: Settings, length: int, given: Mapping[str, Any]) -> int:
+def new_tokens(traits: Traits, settings: Settings, length: int, given: Mapping[str, Any]) -> int:
     """The model's own limits give way to the room that there is. The caller's do not."""
     room, total = traits.max_length - length, settings.max_length
     if settings.max_new_tokens is not None:
@@ -166,7 +167,7 @@ class Call(_Running):
     def __init__(self, engine: Engine, inputs: Inputs, settings: Settings, given: Mapping[str, Any]) -> None:
         traits, self._settings = engine.traits, settings
         self._inputs = inputs = inputs.started(traits, settings)
-        new = _new_tokens(traits, settings, max(prompt.length for prompt in inputs.prompts), given)
+        new = new_tokens(traits, settings, max(prompt.length for prompt in inputs.prompts), given)
         self.searches: Sequence[Decoding]
         if settings.num_beams > 1:
             self.searches = [Beams(prompt, new, settings, traits.choices) for prompt in inputs.prompts]
@@ -201,7 +202,7 @@ class Call(_Running):
 
     def pieces(self, text: Text, steps: Iterable[Sequence[int]], before: Sequence[int] = ()) -> Iterator[str]:
         """The text of its `steps`, for one row. In a decoder alone, that continues the text of the tokens `before`."""
-        context = () if self._engine.traits.has_encoder else before[-_CONTEXT:]
+        context = () if self._engine.traits.has_encoder else before[-CONTEXT:]
         transcript = Transcript(text, self._settings.stop_strings, context)
         for (token,) in steps:
             piece = "" if token in self._settings.eos_token_id else transcript.add(token)
@@ -228,7 +229,13 @@ class Call(_Running):
             kind.array(np.array([x.score for x in results], np.float32)) if settings.num_beams > 1 else None,
             self._by_step([search.scores for search in self.searches]) if settings.output_scores else None,
             self._by_step([search.logits for search in self.searches]) if settings.output_logits else None,
+            kind.array(self._beam_indices()) if settings.num_beams > 1 else None,
         )
+
+    def _beam_indices(self) -> NDArray[Any]:
+        width, searches = self._settings.num_beams, enumerate(self.searches)
+        rows = [[at * width + x for x in result.parents] for at, search in searches for result in search.results]
+        return _padded(rows, -1, np.int32)
 
     def _openings(self) -> Tokens:
         if (shown := self._inputs.shown) is not None:

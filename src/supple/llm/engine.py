@@ -94,6 +94,10 @@ class Engine:
         while self._take_turn(is_ready):
             self._in_turn(self._round)
 
+    def run_round(self) -> None:
+        if self._take_turn(lambda: False):
+            self._in_turn(self._round)
+
     def cancel(self, searches: Iterable[Search]) -> None:
         """Frees their pages now, or else at the end of the round that is running. It never waits."""
         for search in searches:

@@ -77,7 +77,7 @@ class Generator:
         With `stream` it comes in pieces of whole characters.
         """
         text = self._compiled.text()
-        tokens = text.encode_chat(messages, **options.pop("chat_template_kwargs", None) or {})
+        tokens = text.encode_chat(messages, options.pop("chat_template_kwargs", None))
         call = self._text_call(tokens, options)
         pieces = call.pieces(text, call.steps())
         return pieces if stream else "".join(pieces)
@@ -85,6 +85,11 @@ class Generator:
     def save(self, path: PathLike) -> None:
         """Writes one file for `supple.load`, with the tokenizer and the chat template if the model has them."""
         self._compiled.save(as_path(path))
+
+    def _answer(self, prompt: str, options: Mapping[str, Any]) -> Iterator[str]:
+        tokens, is_chat = (text := self._compiled.text()).encode_prompt(prompt)
+        call = self._text_call(tokens, options)
+        return call.pieces(text, call.steps(), () if is_chat else tokens)
 
     def _text_call(self, tokens: Sequence[int], options: Mapping[str, Any]) -> Call:
         traits = self._engine.traits

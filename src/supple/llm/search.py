@@ -37,6 +37,7 @@ class Continuation:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     score: float = 0.0  # of a beam
+    parents: list[int] = field(default_factory=list)  # the beam that each token followed
 
 
 class Search(ABC):
@@ -166,7 +167,7 @@ class Beams(Decoding):
             if score == -np.inf and rank:
                 break
             logprob = [float(logprobs[parent, token])] if settings.return_dict_in_generate else []
-            beam = Continuation([*old.tokens, token], old.logprobs + logprob, score)
+            beam = Continuation([*old.tokens, token], old.logprobs + logprob, score, [*old.parents, parent])
             if not is_last and token not in settings.eos_token_id:
                 running.append(beam)
                 parents.append(parent)

@@ -43,12 +43,22 @@ class Text:
             text.encode()
         except UnicodeEncodeError as error:
             raise SuppleValueError(f"the text is not valid Unicode: {error}") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        # A batch is encoded without the GIL.
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def encode_prompt(self, prompt: str, raw: bool = False) -> tuple[list[int], bool]:
+        """As a user's message, unless it is `raw` or there is no template. Also gives whether it is one."""
+        is_chat = not raw and self.template is not None
+        return self.encode_chat([{"role": "user", "content": prompt}]) if is_chat else self.encode(prompt), is_chat
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens))
 
-    def encode_chat(self, messages: object, **variables: Any) -> list[int]:
+    def encode_chat(self, messages: object, variables: Mapping[str, Any] | None = None) -> list[int]:
         """The conversation, and the opening of an answer."""
         if self.template is None:
             raise UnsupportedError("the model has no chat template: tokenise a prompt, and call generate")
@@ -57,7 +67,13 @@ class Text:
         if not messages:
             raise SuppleValueError("there are no messages")
         jinja = _package("jinja2")
-        given = {"tools": None, "documents": None, "add_generation_prompt": True, **self.special_tokens, **variables}
+        given = {
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+            **self.special_tokens,
+            **(variables or {}),
+        }
         try:
             text = self._template.render({**given, "messages": list(map(dict, messages))})
         except (jinja.TemplateError, TypeError, ValueError) as error:

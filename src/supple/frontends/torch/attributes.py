@@ -9,6 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import is_
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -120,6 +121,13 @@ class Snapshot:
                 if (old := copy.get(key, _ABSENT)) is not dict.get(table, key, _ABSENT):
                     changed[Slot(name(key), table, key)] = old
         return changed
+
+    def has_changed(self) -> bool:
+        """Whether `changes` has any. This is several times as fast."""
+        for table, copy, _ in self._tables:
+            if len(table) != len(copy) or (copy and not all(map(is_, dict.values(table), copy.values()))):
+                return True
+        return not all(_is_same(slot.get(), value) for slot, value in self._slots.items())
 
     def reaches(self, holder: Any) -> bool:
         holders = (*(slot.holder for slot in self._slots), *(table for table, _, _ in self._tables))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from unittest.mock import patch
 
 import torch
@@ -19,3 +20,20 @@ def tracing_alone() -> Iterator[None]:
     """
     with compile_lock, patch.object(torch.compiler, "_is_compiling_flag", True):
         yield
+
+
+_PLAIN = ContextVar("plain", default=False)
+
+
+def wants_plain() -> bool:
+    return _PLAIN.get()
+
+
+@contextmanager
+def running_plain() -> Iterator[None]:
+    """Within this block, a module that has been accelerated runs its own code."""
+    token = _PLAIN.set(True)
+    try:
+        yield
+    finally:
+        _PLAIN.reset(token)

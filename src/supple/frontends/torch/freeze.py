@@ -19,7 +19,7 @@ import torch
 from supple.frontends.torch.dirty_pages import Watch
 from supple.frontends.torch.function import with_constants
 from supple.frontends.torch.segments import Imported, adapted
-from supple.frontends.torch.tensors import constant
+from supple.frontends.torch.tensors import constant, memory_of
 from supple.ir.expr import Function
 
 Entry = Callable[..., Any]
@@ -43,12 +43,6 @@ class _Instance:
     def is_stale(self, args: Sequence[Any]) -> bool:
         # The addresses come first, since the memory of a weight that has moved may be gone.
         return self.addresses != list(map(_address, map(args.__getitem__, self.frozen))) or self.watch.saw_a_write()
-
-
-def _memory(weight: torch.Tensor) -> range:
-    """The addresses from its first byte to its last."""
-    last = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    return range(_address(weight), _address(weight) + ((last + 1) * weight.itemsize if weight.numel() else 0))
 
 
 class Frozen:
@@ -81,7 +75,7 @@ class Frozen:
         segment = self._segment
         # A GPU writes to its own memory, and to pinned memory, without the page table.
         on_host = [at for at in self._weights if args[at].is_cpu and not args[at].is_pinned()]
-        watch = Watch(_memory(args[at]) for at in on_host)
+        watch = Watch(memory_of(args[at]) for at in on_host)
         frozen = list(compress(on_host, watch.covered))
         others = [position for position in range(len(args)) if position not in frozen]
         constants = {at: constant(segment.before.get(at, lambda x: x)(args[at]), snapshot=False) for at in frozen}

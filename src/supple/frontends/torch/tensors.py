@@ -80,6 +80,12 @@ def _steps_over(stride: Any, span: Any) -> bool:
     return bool(plain(stride) == plain(span))
 
 
+def memory_of(weight: torch.Tensor) -> range:
+    """The addresses from its first byte to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    return range(weight.data_ptr(), weight.data_ptr() + ((last + 1) * weight.itemsize if weight.numel() else 0))
+
+
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(order.index(axis) for axis in range(len(order)))
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from supple.errors import SuppleTypeError, SuppleValueError, UnsupportedError
+from supple.frontends.torch.exclusive import running_plain
 from supple.llm import speech
 from supple.llm.settings import is_known
 
@@ -30,7 +31,11 @@ class Model(torch.nn.Module):
         self.accepted = set(inspect.signature(model.forward).parameters)
         self.cache_name = next((name for name in _NAMES_OF_CACHES if name in self.accepted), "past_key_values")
         self.widened: dict[str, Tensor] | None = None
-        self.defaults = _defaults(given)
+        self.defaults = defaults_of(given.generation_config)
+        if model.config.model_type == "whisper" and self.has_encoder:
+            from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+            self.defaults[speech.LANGUAGE_CODES] = dict(TO_LANGUAGE_CODE)
         if self.has_encoder and model.main_input_name != "input_ids" and not speech.is_speech(self.defaults):
             raise UnsupportedError(f"the encoder of {self.name} takes {model.main_input_name}, and only Whisper's may")
 
@@ -57,7 +62,7 @@ class Model(torch.nn.Module):
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
+        with running_plain(), contextlib.ExitStack() as undo:
 
             def change(owner: object, name: str, value: object) -> None:
                 undo.callback(setattr, owner, name, getattr(owner, name))
@@ -136,14 +141,10 @@ def _unwrapped(model: Any) -> Any:
     return model
 
 
-def _defaults(model: Any) -> dict[str, Any]:
-    """Its `generation_config`, as JSON holds it."""
-    stated = model.generation_config.to_dict()
+def defaults_of(generation_config: Any) -> dict[str, Any]:
+    """What it sets, as JSON holds it."""
+    stated = generation_config.to_dict()
     kept = {name: x for name, x in stated.items() if x is not None and (is_known(name) or name in _OF_SPEECH)}
     if isinstance(biases := kept.get("sequence_bias"), dict):
         kept["sequence_bias"] = list(biases.items())
-    if model.config.model_type == "whisper" and model.config.is_encoder_decoder:
-        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
-
-        kept[speech.LANGUAGE_CODES] = TO_LANGUAGE_CODE
     return dict(json.loads(json.dumps(kept, default=lambda x: x.tolist() if hasattr(x, "tolist") else repr(x))))

@@ -4,6 +4,7 @@
 name with its parameters.
 """
 
+import ast
 import dataclasses
 import inspect
 import re
@@ -87,6 +88,9 @@ def interface() -> Iterator[str]:
         for name in package.__all__:
             is_made_by_users = name not in ("Tensor", "SuppleError", "FallbackWarning")
             yield _row(f"{package.__name__}.{name}", getattr(package, name) if is_made_by_users else None)
+    # Read from the source, since Ray is not installed for the tests.
+    functions = [x for x in ast.parse((Path(supple.__file__).parent / "ray.py").read_text()).body if isinstance(x, ast.FunctionDef)]
+    yield from (f"supple.ray.{x.name}" for x in functions if not x.name.startswith("_"))
     emits = "emit emit_output match_cast emit_te emit_func_output"
     for owner, names in {
         supple.BlockBuilder: f"function dataflow {emits} add_func get",

@@ -159,6 +159,7 @@ def test_a_schema_is_followed(site):
             "response_format: .*colour",
         ),
         ("completions", {"prompt": "a" * 600}, 400, "600 tokens"),
+        ("completions", {"prompt": "a" * 10**6}, 400, "1,000,000 characters"),
         ("completions", {"prompt": ""}, 400, "the prompt is empty"),
         ("completions", {"prompt": [10**30]}, 400, "input_ids"),
         ("completions", {"prompt": ["a"] * 40, "n": 2}, 400, "at most 64 answers"),

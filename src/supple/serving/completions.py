@@ -76,6 +76,7 @@ class ChatAnswer(Answer):
         if request.top_logprobs and not request.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true", param="top_logprobs")
         messages = [message.for_template() for message in request.messages]
+        writer.check_size(sum(len(message["content"]) for message in messages))
         tokens = writer.text.encode_chat(messages, request.chat_template_kwargs)
         guide = self._guide(request.top_logprobs or 0 if request.logprobs else None)
         self.job = writer.prepare([tokens], request, request.max_completion_tokens or request.max_tokens, guide, True)
@@ -109,6 +110,7 @@ class CompletionAnswer(Answer):
         prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         if len(prompts) * (count := request.n or 1) > MAX_CHOICES:
             raise Refusal(f"prompt: a request may ask for at most {MAX_CHOICES} answers", param="prompt")
+        writer.check_size(max(map(len, prompts)))
         rows = [writer.text.encode(x) if isinstance(x, str) else x for x in prompts]
         limit = request.max_tokens or _COMPLETION_TOKENS
         self.job = writer.prepare(rows, request, limit, self._guide(request.logprobs), False)

@@ -19,6 +19,7 @@ from supple.serving.protocol import Generation, Refusal
 
 MAX_QUEUED = 256
 """Answers that have been asked for and have not ended."""
+_CHARACTERS_PER_TOKEN = 100  # in the mean of a whole prompt, at most
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,12 @@ class Writer:
     def load(self) -> tuple[int, int]:
         """How many answers are being written, and how many wait."""
         return self._engine.load
+
+    def check_size(self, characters: int) -> None:
+        """Refuses, before it is tokenised, a prompt that is far too long."""
+        if characters > _CHARACTERS_PER_TOKEN * (most := self.generator.max_length):
+            message = f"a prompt of {characters:,} characters does not fit in max_length={most}"
+            raise Refusal(message, code="context_length_exceeded")
 
     def prepare(
         self, prompts: Sequence[Sequence[int]], request: Generation, limit: int | None, guide: Guide, is_chat: bool

@@ -8,7 +8,8 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_the_commands_of_the_readme_work(tmp_path):
-    text = (ROOT / "README.md").read_text()
+    """Those before this heading need the network. `tests/acceleration` and `tests/serving` cover them."""
+    text = (ROOT / "README.md").read_text().partition("## Compile any model")[2]
     (program,) = re.findall(r"```python\n(.*?)```", text, re.S)
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     commands = [shlex.split(line, comments=True) for line in re.findall(r"^supple .*", text, re.M)]

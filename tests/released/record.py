@@ -89,7 +89,11 @@ def interface() -> Iterator[str]:
             is_made_by_users = name not in ("Tensor", "SuppleError", "FallbackWarning")
             yield _row(f"{package.__name__}.{name}", getattr(package, name) if is_made_by_users else None)
     # Read from the source, since Ray is not installed for the tests.
-    functions = [x for x in ast.parse((Path(supple.__file__).parent / "ray.py").read_text()).body if isinstance(x, ast.FunctionDef)]
+    functions = [
+        x
+        for x in ast.parse((Path(supple.__file__).parent / "ray.py").read_text()).body
+        if isinstance(x, ast.FunctionDef)
+    ]
     yield from (f"supple.ray.{x.name}" for x in functions if not x.name.startswith("_"))
     emits = "emit emit_output match_cast emit_te emit_func_output"
     for owner, names in {

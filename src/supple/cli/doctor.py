@@ -15,7 +15,14 @@ import supple
 from supple.cli.output import AsJSON, show_json, show_table, size_text
 from supple.errors import SuppleError
 
-_EXTRAS = {"torch": "torch", "onnx": "onnx", "llm": "transformers", "serve": "uvicorn", "cuda": "cuda-bindings", "opencl": "pyopencl"}
+_EXTRAS = {
+    "torch": "torch",
+    "onnx": "onnx",
+    "llm": "transformers",
+    "serve": "uvicorn",
+    "cuda": "cuda-bindings",
+    "opencl": "pyopencl",
+}
 _NOTABLE = ("avx", "fma", "f16c", "amx", "sse4", "neon", "sve", "dotprod", "fullfp16", "bf16", "i8mm")
 _PROBE = """
 @R.function

@@ -142,14 +142,29 @@ def _error(format: Format, parts: Sequence[Array], matrix: Array) -> float:
     return float(np.linalg.norm(misses) / (np.linalg.norm(exact) or 1))
 
 
+@dataclass(frozen=True)
+class _Member:
+    """The part of one matrix in a stack. Its number stays an index of its own, so that a lookup can take its place."""
+
+    stack: Tensor
+    number: Dim
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        return self.stack.shape[1:]
+
+    def __getitem__(self, index: Dim | tuple[Dim, ...]) -> scalars.Expr:
+        return self.stack[self.number, *(index if isinstance(index, tuple) else (index,))]
+
+
 def _read(site: CallSite, stored: _Stored, element: Callable[..., scalars.Expr], shape: Sequence[int]) -> Expr:
     """The tensor that `element`, a method of the format, defines."""
     outer = stored.weights.output_axes
 
     def definition(*parts: TensorProxy) -> Tensor:
         def at(*index: Dim) -> scalars.Expr:
-            output, position = arith.ravel(index[:outer], shape[:outer]), arith.ravel(index[outer:], shape[outer:])
-            return element(unwrap(parts), output, position)
+            own = [_Member(part, index[0]) for part in unwrap(parts)] if outer > 1 else unwrap(parts)
+            return element(own, index[outer - 1], arith.ravel(index[outer:], shape[outer:]))
 
         return compute(shape, at)
 
@@ -174,7 +189,8 @@ class _Quantizer:
                 matrix = _rotated(matrix, _Stored(format, weights, ()).block)
                 taps = math.prod(weights.shape[weights.output_axes : -1])
                 parts = format.encode(matrix, taps) if isinstance(format, IntegerFormat) else format.encode(matrix)
-            constants = [Constant(part, weights.constant.vdevice) for part in parts or ()]
+            outputs = weights.shape[: weights.output_axes]
+            constants = [Constant(x.reshape(*outputs, *x.shape[1:]), weights.constant.vdevice) for x in parts or ()]
             self._stored[weights] = _Stored(format, weights, constants) if parts else None
             kept = (format.name, _error(format, parts, matrix)) if parts else (dtype_of(weights.constant), 0.0)
             self.layers.append((site.op.name.removeprefix("nn."), weights.constant.data.shape, *kept))
@@ -260,7 +276,7 @@ class _Quantizer:
             return ops.matmul(x, chosen(ops.permute_dims(matrices, (0, 2, 1))), dtype)
 
         def by_output(values: Constant) -> Expr:
-            return chosen(Constant(values.data.reshape(weights.shape[0], 1, -1), values.vdevice))
+            return ops.expand_dims(chosen(values), -2)
 
         return cast(self._product(site, stored, _lengthened(data, stored), 1, multiply, by_output), dtype_of(site))
 

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 import supple
+from supple.formats import format_named
 from supple.ir.expr import Constant
 from supple.lowering.explain import explain
 from supple.lowering.functions import lower_module
 from supple.native.abi import StorageKind
+from supple.passes.quantize import quantize_weights
 from supple.runtime.program import Allocate, walk
 from supple.script import R
 from tests.targets.cpu.support import module_of, random
@@ -225,6 +227,18 @@ def test_rules_methods_and_workspace(name):
     assert (
         math.fsum(x.size for x in instructions if isinstance(x, Allocate) and x.kind == StorageKind.WORKSPACE) <= most
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [("int8", "one scaling for a group"), ("w8a8", "dot_halves by 4"), ("w4a8", "dot_halves by 1")]
+)
+def test_rounded_experts_are_packed_and_read_in_place(name, method):
+    stack = R.permute_dims(weights(6, 32, 64), (0, 2, 1))
+    module = module_of(lambda x, chosen: R.matmul(x, R.take(stack, chosen, 0)), (5, 1, 64), integers(5))
+    rounded = quantize_weights(module, format_named(name))
+    kernels = explain(supple.pipeline.get_default_pipeline(TARGET)(rounded)).kernels
+    (product,) = (kernel for kernel in kernels if name in kernel.operators)
+    assert {PACKED, "looked up in place", method} <= set(product.methods)
 
 
 MISSES = {

@@ -36,7 +36,7 @@ from supple.targets.cpu.products.tile import Lookahead, RowTiles, Tile, multiply
 from supple.targets.cpu.transpose import transpose
 
 _FEW_ROWS = 4  # with more, arithmetic takes longer than reading the weights
-_MOST_PASSES = 3
+_MOST_PASSES = 4
 _ROWS_AHEAD = 8
 _LEAST_REUSE = 16  # of each element, from which a sum that misses the tile is worth a word
 

@@ -110,7 +110,10 @@ class Product:
         self.dtype, (*outer, inner) = form.product.dtype, [axis.extent for axis in self.form.product.axes]
 
         def holds(test: Callable[[Array], bool]) -> bool:
-            weights, axes = narrow_value(self.form.right), (self.g, self.n, *self.form.product.axes)
+            choices = _choices(self.form.right)
+            weights = replace_nodes(narrow_value(self.form.right), {x: Index(axis) for x, axis in choices.items()})
+            tables = (axis for axis in (self.g, *choices.values()) if axis in symbols_in(weights))
+            axes = (*tables, self.n, *self.form.product.axes)
             return constants.determine(weights, axes) and constants.ask(test, weights, axes)
 
         self.micro = choose_micro_kernel(cpu, self.form.left, self.form.right, inner, holds)

@@ -140,6 +140,8 @@ class Engine:
         self._retire()
 
     def _retire(self) -> None:
+        while self._waiting and self._waiting[0].search.is_done:
+            self._waiting.popleft()
         for request in [request for request in self._running if request.search.is_done]:
             self._running.remove(request)
             for table in (*(row.table for row in request.rows), *filter(None, [request.source])):

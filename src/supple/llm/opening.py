@@ -76,7 +76,8 @@ def open_model(name: str, options: Options) -> Compiled:
     from supple.llm.compiling.sources import build_source
 
     compiled = build_source(name, options.max_length, options.quantize, options.target)
-    if (now := _entry(name, options)) and entry in (None, now):  # the files may have arrived, or changed, meanwhile
+    # The files of a hub name may have arrived meanwhile. Others that have changed may not be what was compiled.
+    if (now := _entry(name, options)) and (now == entry or not path.exists()):
         with contextlib.suppress(OSError):
             with cache_folder.writing(now) as file:
                 manifest.write_to(file, compiled.saved())

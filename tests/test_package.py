@@ -18,7 +18,7 @@ def test_importing_loads_nothing_heavy():
 
 
 def test_the_public_names_are_the_documented_ones():
-    assert set(re.findall(r"`supple\.(\w+)", API)) == set(supple.__all__)
+    assert set(re.findall(r"`supple\.(\w+)", API)) == {*supple.__all__, "ray"}  # which imports Ray
     assert all(getattr(supple, name) is not None for name in supple.__all__)
     inner = [*pipeline.__all__, *script.__all__, *te.__all__]
     assert [name for name in inner if not re.search(rf"`{name}\b", API)] == []

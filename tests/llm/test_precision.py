@@ -1,5 +1,7 @@
 """Weights in their stored type, rounded by `quantize=`, and in the blocks of a GGUF file."""
 
+from functools import partial
+
 import gguf
 import numpy as np
 import pytest
@@ -20,9 +22,9 @@ def held(generator, fewest=2048):
     return [x for x in generator._compiled.executable.constants if getattr(x, "size", 0) >= fewest]
 
 
-def divergence(logits, expected):
+def divergence(logits, expected, over_tokens=torch.mean):
     logs, exact = logits.log_softmax(-1), expected.log_softmax(-1)
-    return (exact.exp() * (exact - logs)).sum(-1).mean()
+    return over_tokens((exact.exp() * (exact - logs)).sum(-1))
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
@@ -38,12 +40,14 @@ def test_pages_and_experts_are_read_in_place():
     assert sorted(looking_up) == ["attention", "product", "product"]
 
 
-@pytest.mark.parametrize(("quantize", "most"), [("int8", 0.003), ("w4a8", 0.3)])
+@pytest.mark.parametrize(("quantize", "most"), [("int8", 0.001), ("w4a8", 0.3)])
 def test_rounding_reaches_the_experts(quantize, most):
     model, tokens = random_model("mixtral", *MODELS["mixtral"]), prompt(2, 40)
     generator = fast_generator(model, 40, quantize)
     assert [x.shape for x in held(generator) if x.dtype.kind != "i"] == [model.model.embed_tokens.weight.shape]
-    assert 1e-7 < divergence(generator.logits(tokens), compiled("mixtral")[1](tokens).logits) < most
+    # Where two experts nearly tie, any rounding may choose the other, so a few tokens are far off.
+    usual = divergence(generator.logits(tokens), compiled("mixtral")[1](tokens).logits, partial(torch.quantile, q=0.8))
+    assert 1e-7 < usual < most
 
 
 def test_large_channels_do_not_drown_the_others_and_neighbours_change_no_bit():

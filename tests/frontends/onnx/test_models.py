@@ -1,5 +1,7 @@
 """Whole models: a published file, and exports that have to reach the kernels of their originals."""
 
+from itertools import takewhile
+
 import numpy as np
 import onnx
 import pytest
@@ -10,12 +12,13 @@ import supple
 from supple.ir.expr import Call, Global
 from supple.kernel.patterns import Attention, Contraction
 from supple.kernel.stmt import Stage
+from supple.passes.base import pass_name
 from tests.frontends.onnx.harness import assert_agrees
 
 
 def kernel_kinds(module):
     """What each call of a kernel is, after fusion."""
-    for step in supple.pipeline.legalize_passes()[:-1]:
+    for step in takewhile(lambda x: pass_name(x) != "schedule_kernels", supple.pipeline.legalize_passes()):
         module = step(module)
     calls = [x.value.args[0] for x in module["main"].body.bindings if isinstance(x.value, Call) and x.value.args]
     kernels = [module[callee.name] for callee in calls if isinstance(callee, Global)]

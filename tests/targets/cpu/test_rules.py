@@ -237,7 +237,7 @@ def test_rounded_experts_are_packed_and_read_in_place(name, method):
     module = module_of(lambda x, chosen: R.matmul(x, R.take(stack, chosen, 0)), (5, 1, 64), integers(5))
     rounded = quantize_weights(module, format_named(name))
     kernels = explain(supple.pipeline.get_default_pipeline(TARGET)(rounded)).kernels
-    (product,) = (kernel for kernel in kernels if name in kernel.operators)
+    (product,) = (kernel for kernel in kernels if kernel.rule == "product")
     assert {PACKED, "looked up in place", method} <= set(product.methods)
 
 

@@ -23,6 +23,7 @@ __all__ = [
     "VDevice",
     "Var",
     "accelerate",
+    "bind_params",
     "capture_subgraphs",
     "compile",
     "empty",
@@ -31,22 +32,31 @@ __all__ = [
     "from_dlpack",
     "from_onnx",
     "from_torch",
+    "grad",
     "load",
     "load_json",
     "pipeline",
     "profile",
     "register_func",
+    "register_library",
+    "register_op",
     "save_json",
     "script",
     "set_num_threads",
     "structural_equal",
     "te",
+    "trace",
 ]
 
 _SUBMODULES = ("pipeline", "script", "te")
 _HOMES = {
     "accelerate": "acceleration",
     "compile": "compiler",
+    "bind_params": "passes.bind_params",
+    "grad": "passes.gradient",
+    "register_library": "runtime.libraries",
+    "register_op": "frontends.registry",
+    "trace": "ir.tracing",
     "find_difference": "differences",
     "load": "loading",
     "export_c": "standalone.export",
@@ -92,6 +102,7 @@ if TYPE_CHECKING:
     from supple.compiler import compile
     from supple.differences import find_difference
     from supple.frontends.onnx import from_onnx
+    from supple.frontends.registry import register_op
     from supple.frontends.torch.capture import capture_subgraphs
     from supple.frontends.torch.export import from_torch
     from supple.ir.builder import BlockBuilder
@@ -100,10 +111,14 @@ if TYPE_CHECKING:
     from supple.ir.expr import Var
     from supple.ir.json import load_json, save_json
     from supple.ir.module import Module
+    from supple.ir.tracing import trace
     from supple.llm import Generator
     from supple.loading import load
+    from supple.passes.bind_params import bind_params
+    from supple.passes.gradient import grad
     from supple.profiling import profile
     from supple.runtime.layouts import from_dlpack
+    from supple.runtime.libraries import register_library
     from supple.runtime.registry import register_func
     from supple.runtime.tensor import Tensor, empty
     from supple.runtime.threads import set_num_threads

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from supple.build import Build
 from supple.collector import collecting_once
@@ -33,14 +33,21 @@ def compile(
     pipeline: Pass | Iterable[Pass] | None = None,
     exec_mode: Mode = "compiled",
     quantize: str | None = None,
+    weights: Literal["constants", "arguments"] = "constants",
 ) -> Executable:
     """Compiles a PyTorch model, an ONNX path or model, a `supple.Module`, or one script function or kernel ("main").
 
     `args`, `kwargs` and `dynamic_shapes` describe a PyTorch model's inputs, as in `torch.export`. `pipeline` is a pass
     or a list of passes to run in place of the target's default pipeline. `exec_mode="bytecode"` runs the same program
     on a VM, for profiling and debugging. `quantize` names a narrow format for the weights of matrix products.
-    `shapes` fixes or renames the sizes of an ONNX model's inputs.
+    `shapes` fixes or renames the sizes of an ONNX model's inputs. With `weights="arguments"`, each call of a PyTorch
+    model passes its weights.
     """
+    is_onnx = isinstance(source, str | os.PathLike) or type(source).__name__ == "ModelProto"
+    if weights != "constants" and (is_onnx or isinstance(source, Module | Function | Kernel)):
+        raise SuppleValueError("weights is for PyTorch models")
+    if weights == "arguments" and quantize is not None:
+        raise SuppleValueError('quantize rounds constant weights, and so cannot go with weights="arguments"')
     examples = [args, kwargs, getattr(source, "example_inputs", None)]
     options = Build.of(default_target(examples) if target is None else target, pipeline, exec_mode, quantize)
 
@@ -54,7 +61,7 @@ def compile(
         with collecting_once():
             return build.run(verified(imported(build), build))
 
-    if isinstance(source, str | os.PathLike) or type(source).__name__ == "ModelProto":
+    if is_onnx:
         if dynamic_shapes is not None:
             raise SuppleValueError("dynamic_shapes is for PyTorch models: an ONNX model takes `shapes`")
         from supple.frontends.onnx.variants import compile_model
@@ -62,7 +69,7 @@ def compile(
         return compile_model(source, shapes, lambda read: compiled(partial(_timed, read)))
     if shapes is not None:
         raise SuppleValueError("shapes is for ONNX models")
-    return compiled(partial(_import, source, args, kwargs, dynamic_shapes))
+    return compiled(partial(_import, source, args, kwargs, dynamic_shapes, weights))
 
 
 def _timed(read: Callable[[], Module], build: Build) -> Module:
@@ -70,7 +77,7 @@ def _timed(read: Callable[[], Module], build: Build) -> Module:
         return read()
 
 
-def _import(source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, build: Build) -> Module:
+def _import(source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, weights: Any, build: Build) -> Module:
     if isinstance(source, Function | Kernel):
         source = Module({"main": replace(source, private=False)})
     if isinstance(source, Module):
@@ -86,5 +93,5 @@ def _import(source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, build: Bui
     with build.stage("export"):
         from supple.frontends.torch.export import import_model
 
-        module, build.rebuilders = import_model(source, args, kwargs, dynamic_shapes)
+        module, build.rebuilders = import_model(source, args, kwargs, dynamic_shapes, weights)
         return module

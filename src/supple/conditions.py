@@ -11,18 +11,24 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 BUILDING = ContextVar("building", default=False)
 """Whether a builder has a function open. Outside one, as in a pass, users too compare sizes as they are written."""
 
 
+TRACER: ContextVar[Any] = ContextVar("tracer", default=None)
+"""The `ir.tracing.Tracer` of the plain Python function that is running, if one is."""
+
+
 @contextmanager
-def building() -> Iterator[None]:
-    token = BUILDING.set(True)
+def building(tracer: Any = None) -> Iterator[None]:
+    tokens = BUILDING.set(True), TRACER.set(tracer)
     try:
         yield
     finally:
-        BUILDING.reset(token)
+        BUILDING.reset(tokens[0])
+        TRACER.reset(tokens[1])
 
 
 def called_by_user() -> bool:

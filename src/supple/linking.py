@@ -71,7 +71,7 @@ def local_target(origin: Origin) -> Target:
 def _link(code: manifest.Code, origin: Origin) -> Executable:
     try:
         return Executable(
-            Program(code.functions),
+            Program(code.functions, code.natives),
             code.objects,
             code.constants,
             stats=Stats(code.kernels, code.workspace_bytes, explanation=code.explanation),

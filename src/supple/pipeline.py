@@ -15,6 +15,7 @@ from supple.passes.alias_reshapes import alias_reshapes
 from supple.passes.allocate_outputs import allocate_outputs
 from supple.passes.base import Pass, Sequential, for_target, pass_name
 from supple.passes.copy_written_constants import copy_written_constants
+from supple.passes.expand_composites import expand_composites
 from supple.passes.fold_constants import fold_constants
 from supple.passes.free_storage import free_storage
 from supple.passes.fuse_ops import fuse_ops
@@ -59,6 +60,7 @@ def _stages(
     target = Target(target)
     return {
         "library dispatch": [
+            expand_composites,
             for_target(dispatch_sampling, target),
             for_target(dispatch_sort_scan, target),
             *backend_for(target).library_passes(target),

@@ -1,12 +1,14 @@
-"""Element rules, for `BlockBuilder.emit_te`: `te.compute((n,), lambda i: te.sum((m,), lambda k: x[i, k]))`."""
+"""Element rules, for `emit_te` and `trace`: `te.compute((n,), lambda i: te.sum((m,), lambda k: x[i, k]))`."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from supple.arith import Dim
+from supple.conditions import TRACER
 from supple.errors import SuppleTypeError, SuppleValueError
 from supple.kernel import tensor
 from supple.kernel.expr import Expr, Reduction
@@ -20,15 +22,18 @@ Sizes = Dim | ScalarProxy | Sequence[Dim | ScalarProxy]
 Rule = Callable[..., ScalarProxy | Dim | float]
 
 
-def compute(shape: Sizes, rule: Rule, name: str = "t") -> TensorProxy:
-    """The tensor whose element at `index` is `rule(*index)`. `T`'s scalar functions work in a rule."""
+def compute(shape: Sizes, rule: Rule, name: str = "t") -> Any:
+    """The tensor whose element at `index` is `rule(*index)`. `T`'s scalar functions work in a rule.
+
+    In a function that is being traced, the rule indexes graph values, and the result is one too.
+    """
     result = tensor.compute(_sizes(shape, rule), partial(_element, rule), name=name)
     # A lone index would otherwise be read as a row-major offset.
     for load in loads(result.definition[2]):
         if len(load.indices) != load.buffer.ndim:
             shown = list(load.buffer.shape)
             raise SuppleValueError(f"a tensor of shape {shown} takes {len(shown)} indices, not {len(load.indices)}")
-    return TensorProxy(result)
+    return tracer.computed(result) if (tracer := TRACER.get()) else TensorProxy(result)
 
 
 def sum(extents: Sizes, rule: Rule) -> ScalarProxy:

@@ -11,7 +11,8 @@ binding keeps its `Var`, so the uses need no change. Symbols compare by name, an
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,10 +20,11 @@ from numpy.typing import NDArray
 
 from supple import dtypes
 from supple.arith import Dim, Sym
-from supple.conditions import called_by_user
+from supple.conditions import TRACER, called_by_user
 from supple.errors import Location, SuppleIndexError, SuppleTypeError
 from supple.ir.device import VDevice
 from supple.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type
+from supple.kernel.proxies import ScalarProxy
 from supple.nodes import NO_ATTRS, Attrs, lazy
 
 if TYPE_CHECKING:
@@ -48,8 +50,23 @@ def _equality(name: str) -> Any:
     return method
 
 
+class _OfTensor:
+    """A part of a tensor's type, as an attribute of the value."""
+
+    def __set_name__(self, owner: object, name: str) -> None:
+        self._name = name
+
+    def __get__(self, value: Expr | None, owner: object) -> Any:
+        if value is None or not isinstance(value.type, TensorType):
+            raise AttributeError(f"only a tensor has a {self._name}")
+        return getattr(value.type, self._name)
+
+
 class Expr:
     type: Type
+    shape: Any = _OfTensor()
+    dtype: Any = _OfTensor()
+    ndim: Any = _OfTensor()
 
     __array_ufunc__ = None  # so that `array + expr` comes here too
     __add__, __radd__ = _sign("add"), _sign("add", True)
@@ -77,7 +94,17 @@ class Expr:
             )
         return True
 
-    def __getitem__(self, index: int) -> Expr:
+    def astype(self, dtype: str) -> Any:
+        return OPERATORS["astype"](self, dtype)
+
+    def __iter__(self) -> Iterator[Expr]:
+        if not isinstance(self.type, TupleType):
+            raise SuppleTypeError(f"only a tuple can be unpacked, not a {self.type}")
+        return (GetItem(self, index) for index in range(len(self.type.fields)))
+
+    def __getitem__(self, index: Any) -> Expr:
+        if isinstance(self.type, TensorType) and (tracer := TRACER.get()):
+            return tracer.element(self, index)  # type: ignore[no-any-return]  # a scalar, for an element rule
         if not isinstance(self.type, TupleType) or not isinstance(index, int):
             raise SuppleTypeError(f"only a tuple can be indexed, by an integer: got {self.type} and {index!r}")
         if not -len(self.type.fields) <= index < len(self.type.fields):
@@ -165,6 +192,7 @@ class Global(Expr):
 
     name: str
     type: FuncType = FuncType()  # noqa: RUF009 (it is immutable)
+    kernel: Kernel | None = field(default=None, repr=False)  # one that no module holds yet: see `tracing.with_kernels`
 
     def __call__(self, *args: object) -> Invoke:
         from supple.ir.relations import invoke  # the type of a call is made of the nodes here
@@ -177,7 +205,7 @@ class Tuple(Expr):
     fields: tuple[Expr, ...] = ()
 
     def __post_init__(self) -> None:
-        self._set_type(TupleType(tuple(field.type for field in self.fields)))
+        self._set_type(TupleType(tuple(item.type for item in self.fields)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -297,4 +325,6 @@ def as_expr(value: Any) -> Expr:
             return StringValue(value)
         case tuple() | list():
             return Tuple(tuple(map(as_expr, value)))
+        case ScalarProxy():
+            raise SuppleTypeError("an element belongs in a rule of te.compute; for a part of a tensor, use R.take")
     raise SuppleTypeError(f"a {type(value).__name__} cannot be used as a value in a program")

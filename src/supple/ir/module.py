@@ -35,7 +35,7 @@ class Module:
             if isinstance(function, Function) and function.callees:
                 functions[name] = replace(function, callees=())
                 for callee, definition in function.callees:
-                    if functions.setdefault(callee, definition).body is not definition.body:
+                    if functions.setdefault(callee, definition).body != definition.body:
                         raise SuppleValueError(f"{name} calls a function {callee!r}, but the module has another")
         devices = self.global_infos.get("vdevice", ())
         if not isinstance(devices, tuple | list) or not all(isinstance(device, VDevice) for device in devices):

@@ -5,16 +5,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from supple.conditions import TRACER
 from supple.errors import SuppleError, SuppleTypeError
 from supple.ir.expr import OPERATORS, Call, Expr, GetItem, NoneValue, ShapeValue, Tuple, as_expr
 from supple.ir.types import PrimType, ShapeType, TupleType, Type
 from supple.kernel.proxies import TensorProxy, call_on_nodes, wrap
 from supple.kernel.tensor import Tensor
 from supple.nodes import Attrs, lazy
+
+Respelling: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,12 +29,14 @@ class Op:
     operands: tuple[str, ...]  # the parameters that take graph values; the others are attributes
     infer: Callable[[Mapping[str, Any]], Type]  # from the arguments, by name
     define: Callable[..., Any] | None = None  # over `kernel.tensor.Tensor`s; legalisation makes a kernel of it
+    expand: Callable[..., Any] | None = None  # over graph values; see `ops.composites`
     lower: Callable[[Call], Expr] | None = None  # what it becomes once memory is planned
     pure: bool = True
     keep: bool = False  # a call stays although its result is unused, because it may raise
     reshapes: bool = False  # the result holds the bytes of the first operand, in order
     adapt: Callable[[dict[str, Expr]], dict[str, Expr]] | None = None  # brings the operands into the form it takes
     internal: bool = False  # only passes use it, so it prints and parses but is no part of the public `R`
+    respell: Respelling | None = None  # from the keywords that TVM prints to those of the signature
 
     def __post_init__(self) -> None:
         assert self.name not in OPERATORS, f"{self.name} is defined twice"
@@ -45,6 +50,7 @@ class Op:
         return tuple(name for name in self.signature.parameters if name not in self.operands)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs = self.respell(kwargs) if self.respell else kwargs
         if self.define and (tensor := _first_tensor((*args, *kwargs.values()))) is not None:
             if isinstance(tensor, TensorProxy):
                 return wrap(call_on_nodes(self.define, *args, **kwargs))
@@ -55,7 +61,9 @@ class Op:
             raise SuppleTypeError(f"{self.name}: {error}") from None
         bound.apply_defaults()
         omitted = (name for name, value in bound.arguments.items() if _is_void(self.signature.parameters[name], value))
-        return self.make(bound.arguments | dict.fromkeys(omitted))
+        call = self.make(bound.arguments | dict.fromkeys(omitted))
+        # No result may come to read such a call, so it cannot wait for that.
+        return tracer.emit(call) if (self.keep or not self.pure) and (tracer := TRACER.get()) else call
 
     def make(self, arguments: Mapping[str, Any]) -> Call:
         """The call with a value for every parameter, by name. That of a `*args` parameter is a tuple."""

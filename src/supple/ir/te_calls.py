@@ -7,7 +7,7 @@ from typing import Any
 
 from supple.errors import SuppleTypeError
 from supple.ir.expr import OPERATORS, Expr, Global, PrimValue, Tuple, Var
-from supple.ir.types import TensorType, TupleType
+from supple.ir.types import TensorType, TupleType, Type
 from supple.kernel.proxies import unwrap, wrap
 from supple.kernel.stmt import Kernel
 from supple.kernel.tensor import Tensor, build_kernel
@@ -30,16 +30,27 @@ def te_call(
             return type(value)(map(convert, value))
         if not isinstance(value, Expr):
             return value
-        type_ = value.type
-        if isinstance(value, PrimValue):
-            return value.value
-        if not isinstance(type_, TensorType) or type_.shape is None or type_.dtype is None:
-            raise SuppleTypeError(f"emit_te takes tensors of known shape and dtype, not {type_}")
-        return inputs.setdefault(value, Tensor(type_.shape, type_.dtype))
+        return value.value if isinstance(value, PrimValue) else inputs.setdefault(value, placeholder(value.type))
 
     hint = kwargs.get("primfunc_name_hint") or getattr(definition, "__name__", getattr(definition, "name", ""))
     named = {name: wrap(convert(value)) for name, value in kwargs.items() if name != "primfunc_name_hint"}
-    result = unwrap(definition(*wrap(convert(args)), **named))
+    return kernel_call(inputs, unwrap(definition(*wrap(convert(args)), **named)), hint, add_kernel, emit)
+
+
+def placeholder(type_: Type) -> Tensor:
+    if not isinstance(type_, TensorType) or type_.shape is None or type_.dtype is None:
+        raise SuppleTypeError(f"emit_te takes tensors of known shape and dtype, not {type_}")
+    return Tensor(type_.shape, type_.dtype)
+
+
+def kernel_call(
+    inputs: Mapping[Expr, Tensor],
+    result: Any,
+    hint: str,
+    add_kernel: Callable[[Kernel, str], Global],
+    emit: Callable[[Expr], Var],
+) -> Var:
+    """Binds a call of the kernel that computes `result`, a tensor or several, from the placeholders of `inputs`."""
     outputs = list(result) if isinstance(result, tuple | list) else [result]
     if not all(isinstance(output, Tensor) for output in outputs):
         raise SuppleTypeError(f"the function given to emit_te must return tensors, not {result!r}")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Protocol
 
+from supple import arith
 from supple.arith import Dim
 from supple.errors import SuppleTypeError, UnsupportedError
 from supple.ir.expr import OPERATORS, Constant, Expr, PrimValue
@@ -39,10 +41,45 @@ def dtype_of(x: Typed) -> str:
     return dtype
 
 
+def _call(name: str, *args: object) -> Expr:
+    call: Expr = OPERATORS[name](*args)
+    return call
+
+
 def cast(x: Expr, dtype: str) -> Expr:
     """`x` in `dtype`, which is `x` itself if it has that dtype already."""
-    result: Expr = x if dtype_of(x) == dtype else OPERATORS["astype"](x, dtype)
-    return result
+    return x if dtype_of(x) == dtype else _call("astype", x, dtype)
+
+
+def size_of(x: Expr) -> Dim:
+    return arith.product(shape_of(x))
+
+
+def reshaped(x: Expr, shape: Iterable[Dim]) -> Expr:
+    sizes = tuple(shape)
+    return x if shape_of(x) == sizes else _call("reshape", x, sizes)
+
+
+def scalar(x: Expr) -> Expr:
+    """A tensor of one element, at rank 0."""
+    return reshaped(x, ())
+
+
+def along(vector: Expr, axis: int, rank: int) -> Expr:
+    """A vector, shaped to broadcast along `axis` of a tensor of `rank`."""
+    return reshaped(vector, (size_of(vector), *[1] * (rank - 1 - axis)))
+
+
+def moved(x: Expr, source: int, target: int) -> Expr:
+    """`x` with its axis `source` at the position `target`. Both count from the front."""
+    order = [axis for axis in range(rank_of(x)) if axis != source]
+    order.insert(target, source)
+    return x if source == target else _call("permute_dims", x, order)
+
+
+def relaid(x: Expr, layout: str, wanted: str) -> Expr:
+    """`x`, whose axes are named by the letters of `layout`, with them in the `wanted` order."""
+    return x if layout == wanted else _call("permute_dims", x, list(map(layout.index, wanted)))
 
 
 def number(x: Expr) -> float | None:

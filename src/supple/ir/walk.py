@@ -99,6 +99,30 @@ def replace_vars(value: Expr, replacements: Mapping[Var, Expr]) -> Expr:
     return with_blocks(with_operands(value, tuple(replace_vars(x, replacements) for x in operands(value))), in_block)
 
 
+def copied(function: Function) -> Function:
+    """With a new variable for each that it binds, so that it can stand beside the original."""
+    new: dict[Var, Expr] = {}
+
+    def renamed(var: Var) -> Var:
+        new[var] = copy = replace(var)
+        return copy
+
+    def in_value(value: Expr) -> Expr:
+        if isinstance(value, Function):
+            value = replace(value, params=tuple(map(renamed, value.params)))
+        if not blocks(value):
+            return replace_vars(value, new)
+        return with_blocks(with_operands(value, tuple(map(in_value, operands(value)))), in_block)
+
+    def in_block(block: Block) -> Block:
+        bindings = tuple(replace(x, var=renamed(x.var), value=in_value(x.value)) for x in block.bindings)
+        return Block(bindings, in_value(block.result))
+
+    result = in_value(function)
+    assert isinstance(result, Function)
+    return result
+
+
 def is_pure(value: Expr) -> bool:
     match value:
         case Call(op):

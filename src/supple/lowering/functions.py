@@ -24,6 +24,7 @@ from supple.lowering.devices import Devices, is_on_host
 from supple.lowering.emitter import Emitter
 from supple.lowering.kernels import Kernels, parameter_type
 from supple.lowering.matching import Expected, match
+from supple.lowering.native_calls import lower_native_call
 from supple.lowering.prune import prune
 from supple.lowering.sizes import Sizes
 from supple.native.abi import DTYPE_CODES, DeviceType, Scalar, Tag, Tensor
@@ -68,7 +69,10 @@ class _ModuleLowering:
                 self.function_index(name)
         # The list grows as functions turn out to be needed.
         functions = [build() for build in self._builders]
-        return Lowered(Program(tuple(functions)), self._constants, self.kernels.by_target())
+        natives = (x.symbol for f in functions for x in program.walk(f.body) if isinstance(x, program.NativeCall))
+        return Lowered(
+            Program(tuple(functions), tuple(dict.fromkeys(natives))), self._constants, self.kernels.by_target()
+        )
 
     def constant_index(self, value: object) -> int:
         key = value if isinstance(value, str) else id(value)
@@ -246,6 +250,8 @@ class _FunctionLowering:
     def _call(self, call: ir.Call) -> Operand:
         if call.op in builtins.FINAL:
             return builtins.FINAL[call.op](self, call)
+        if call.op is calls.run_native:
+            return lower_native_call(self, call)
         match call.args:
             case (ir.Global(name), args) if call.op is calls.run_kernel:
                 types = [arg.type for arg in fields_of(args) if isinstance(arg.type, TensorType)]

@@ -36,6 +36,8 @@ def _reads(instruction: Instruction) -> tuple[Operand, ...]:
             return (word,)
         case program.MakeRecord(_, words) | program.Call(_, _, words) | program.Callback(_, _, words):
             return words
+        case program.NativeCall(_, _, words):
+            return words
         case program.Check(word, _, _, words) | program.CallClosure(_, word, words):
             return (word, *words)
         case program.Copy(destination, source, size):

@@ -9,7 +9,7 @@ import ctypes
 import functools
 import itertools
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -129,9 +129,11 @@ class Library:
         return int(self._lookups[name][name])
 
 
-def load(objects: Sequence[bytes]) -> Library:
-    """Links objects with each other, and with this process for what they leave undefined (memcpy, libm)."""
+def load(objects: Sequence[bytes], imports: Mapping[str, int] | None = None) -> Library:
+    """Links objects with each other, with the addresses in `imports`, and last with this process (memcpy, libm)."""
     builder = llvm.JITLibraryBuilder().add_current_process()
+    for name, address in (imports or {}).items():
+        builder.import_symbol(name, address)
     for code in objects:
         builder.add_object_img(code)
     return Library(builder.link(_linker(), f"supple{next(_library_numbers)}"))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 
-from supple import dtypes
+from supple import dtypes, ops
 from supple.arith import Dim
+from supple.ir.expr import Expr as Value
 from supple.kernel.expr import Expr
 from supple.kernel.scalar import apply, cast, select
 from supple.kernel.tensor import Tensor, compute
 from supple.ops import validate
 from supple.ops.broadcasting import elementwise, require_broadcast
-from supple.ops.define import operator
+from supple.ops.define import gradient_of, operator
 from supple.ops.validate import FLOAT, NUMERIC
 
 
@@ -20,9 +21,19 @@ def relu(data: Tensor) -> Tensor:
     return elementwise(lambda x: apply("max", x, 0), data, kind=NUMERIC)
 
 
+@gradient_of(relu)
+def _relu_gradient(gradient: Value, result: Value, data: Value) -> list[Value]:
+    return [ops.where(result <= 0, 0, gradient)]
+
+
 @operator("nn")
 def relu6(data: Tensor) -> Tensor:
     return elementwise(lambda x: apply("min", apply("max", x, 0), 6), data, kind=NUMERIC)
+
+
+@gradient_of(relu6)
+def _relu6_gradient(gradient: Value, result: Value, data: Value) -> list[Value]:
+    return [ops.where((result <= 0) | (result >= 6), 0, gradient)]
 
 
 @operator("nn")
@@ -61,6 +72,12 @@ def gelu_tanh(data: Tensor) -> Tensor:
 @operator("nn")
 def silu(data: Tensor) -> Tensor:
     return elementwise(lambda x: x / (1 + apply("exp", -x)), data, kind=FLOAT)
+
+
+@gradient_of(silu)
+def _silu_gradient(gradient: Value, result: Value, data: Value) -> list[Value]:
+    gate = ops.sigmoid(data)
+    return [gradient * gate * (1 + data * (1 - gate))]
 
 
 def _exponential_unit(data: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from supple import dtypes
+from supple import dtypes, ops
 from supple.arith import Dim
+from supple.ir.expr import Expr as Value
+from supple.ir.types import TensorType
 from supple.kernel.expr import Expr
 from supple.kernel.scalar import apply, cast, checked_divisor, const, constant_value, reinterpret, select
 from supple.kernel.tensor import Tensor, compute
 from supple.ops.broadcasting import broadcast_read, broadcast_shapes, elementwise, operand_dtype
-from supple.ops.define import Scalar, operator
+from supple.ops.define import Scalar, gradient_of, operator
 from supple.ops.validate import BITS, BOOL, FLOAT, INTEGER, NUMERIC
 
 
@@ -150,6 +152,17 @@ def minimum(x1: Tensor | Scalar, x2: Tensor | Scalar) -> Tensor:
 @operator()
 def clip(x: Tensor, min: Tensor | Scalar, max: Tensor | Scalar) -> Tensor:
     return elementwise(lambda value, low, high: apply("min", apply("max", value, low), high), x, min, max)
+
+
+@gradient_of(clip)
+def _clip_gradient(gradient: Value, result: Value, x: Value, min: Value, max: Value) -> list[Value | None]:
+    """At a bound, all of it goes to `x`."""
+    is_inside, is_low = (x >= min) & (x <= max), (x < min) & ops.less(result, max)
+    chosen = (is_inside, is_low, ~(is_inside | is_low))
+    return [
+        ops.collapse_sum_like(ops.where(holds, gradient, 0), like) if isinstance(like.type, TensorType) else None
+        for holds, like in zip(chosen, (x, min, max), strict=True)
+    ]
 
 
 @operator()

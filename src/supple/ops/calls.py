@@ -5,7 +5,9 @@ A built-in's lowering rule gives a call of one of the run time's functions, whos
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from supple import arith
 from supple.arith import Dim, Symbol
@@ -17,6 +19,11 @@ from supple.kernel.tensor import Requirement
 from supple.ops.define import builtin, common_device, fields_of
 
 BUILTIN_PREFIX = "vm.builtin."
+_TVM_KEYWORDS = {"gvar": "func", "out_ty": "out_sinfo", "ty_args": "sinfo_args"}
+
+
+def _renamed(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {_TVM_KEYWORDS.get(name, name): value for name, value in keywords.items()}
 
 
 def _one_type(name: str, types: object) -> Type:
@@ -60,13 +67,13 @@ def _require_name(func: Expr) -> None:
         raise SuppleTypeError(f"func must be the name of a registered function, not {func.type}")
 
 
-@builtin("call_tir")
+@builtin("call_tir", respell=_renamed)
 def call_tir(func: Expr, args: Expr, out_sinfo: Type | Sequence[Type], tir_vars: Sequence[Dim] = ()) -> Type:
     """Allocates tensors of the types `out_sinfo`, and calls a kernel on `args`, then those, then `tir_vars`."""
     return _kernel_result(func, args, out_sinfo, tir_vars)
 
 
-@builtin("call_tir_inplace")
+@builtin("call_tir_inplace", respell=_renamed)
 def call_tir_inplace(
     func: Expr,
     args: Expr,
@@ -107,27 +114,59 @@ def may_be(given: Type, wanted: TensorType) -> bool:
     )
 
 
-@builtin("call_packed", pure=False)
+@builtin("call_packed", pure=False, respell=_renamed)
 def call_packed(func: Expr, *args: Expr, sinfo_args: Type | Sequence[Type] | None = None) -> Type:
     """Calls a built-in or a registered function. Its result is checked against `sinfo_args`."""
     _require_name(func)
     return ObjectType() if sinfo_args in (None, ()) else _one_type("sinfo_args", sinfo_args)
 
 
-@builtin("call_pure_packed")
+@builtin("call_pure_packed", respell=_renamed)
 def call_pure_packed(func: Expr, *args: Expr, sinfo_args: Type | Sequence[Type] | None = None) -> Type:
     """As `call_packed`, for a function without effects."""
     _require_name(func)
     return ObjectType() if sinfo_args in (None, ()) else _one_type("sinfo_args", sinfo_args)
 
 
-@builtin("call_dps_packed")
+@builtin("call_dps_packed", respell=_renamed)
 def call_dps_packed(func: Expr, args: Expr, out_sinfo: Type | Sequence[Type]) -> Type:
     """Allocates tensors of the types `out_sinfo`, and calls a registered function on `args` and then those."""
     _require_name(func)
     result = _one_type("out_sinfo", out_sinfo)
     output_types(result)
     return result
+
+
+def _require_symbol(symbol: Expr) -> None:
+    if not isinstance(symbol, StringValue) or not re.fullmatch(
+        r"(?!supple_(kernel|function))[A-Za-z_]\w*", symbol.value, re.ASCII
+    ):
+        raise SuppleValueError(
+            f"symbol must be the name of a C function, not {getattr(symbol, 'value', symbol.type)!r}"
+        )
+
+
+@builtin("call_native")
+def call_native(symbol: Expr, args: Expr, out_type: Type | Sequence[Type]) -> Type:
+    """Allocates tensors of the types `out_type`, and calls a C function on `args` and then those.
+
+    It takes a `DLTensor*` for each tensor, and an `int64_t` or a `double` for each number. It returns the `int` 0.
+    """
+    _require_symbol(symbol)
+    for arg in fields_of(args):
+        is_tensor = isinstance(arg.type, TensorType) and arg.type.dtype is not None and arg.type.ndim is not None
+        if not (is_tensor or isinstance(arg.type, PrimType)):
+            raise SuppleTypeError(f"an argument must be a number, or a tensor of known dtype and rank, not {arg.type}")
+    result = _one_type("out_type", out_type)
+    output_types(result)
+    return result
+
+
+@builtin("builtin.run_native", pure=False, internal=True)
+def run_native(symbol: Expr, *args: Expr, destinations: int) -> Type:
+    """Calls a C function, which writes into that many of its last arguments."""
+    _require_symbol(symbol)
+    return TupleType()
 
 
 @builtin("builtin.run_kernel", pure=False)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -22,28 +22,43 @@ from supple.arith import Dim, Symbol
 from supple.errors import SuppleTypeError, SuppleValueError
 from supple.ir.device import VDevice
 from supple.ir.expr import Call, Expr, GetItem, NoneValue, PrimValue, Tuple
-from supple.ir.op import Op
+from supple.ir.op import Op, Respelling
 from supple.ir.types import ObjectType, PrimType, TensorType, TupleType, Type, forget_symbols
 from supple.kernel.tensor import Tensor
 
 Scalar: TypeAlias = Dim | float | bool
 
 
-def _annotated(signature: inspect.Signature, word: str) -> tuple[str, ...]:
+def annotated(signature: inspect.Signature, word: str) -> tuple[str, ...]:
     return tuple(name for name, p in signature.parameters.items() if re.search(rf"\b{word}\b", str(p.annotation)))
 
 
 def operator(
-    namespace: str = "", *, name: str = "", reshapes: bool = False, internal: bool = False
+    namespace: str = "",
+    *,
+    name: str = "",
+    reshapes: bool = False,
+    internal: bool = False,
+    respell: Respelling | None = None,
 ) -> Callable[[Callable[..., Any]], Op]:
     """Registers a definition as `R.<namespace>.<name>`. The name is the function's, less a trailing underscore."""
 
     def register(define: Callable[..., Any]) -> Op:
         signature = inspect.signature(define)
         full_name = f"{namespace}.{name or define.__name__.rstrip('_')}".lstrip(".")
-        operands = _annotated(signature, "Tensor")
+        operands = annotated(signature, "Tensor")
         infer, adapt = partial(_infer, define, signature, operands), partial(_scalars_as_tensors, signature)
-        return Op(full_name, signature, operands, infer, define, reshapes=reshapes, adapt=adapt, internal=internal)
+        return Op(
+            full_name,
+            signature,
+            operands,
+            infer,
+            define,
+            reshapes=reshapes,
+            adapt=adapt,
+            internal=internal,
+            respell=respell,
+        )
 
     return register
 
@@ -55,6 +70,7 @@ def builtin(
     keep: bool = False,
     lower: Callable[[Call], Expr] | None = None,
     internal: bool = False,
+    respell: Respelling | None = None,
 ) -> Callable[[Callable[..., Type]], Op]:
     """Registers a type rule as `R.<name>`."""
 
@@ -68,8 +84,28 @@ def builtin(
                     bound.arguments[key] = arguments[key].fields
             return rule(*bound.args, **bound.kwargs)
 
-        operands = _annotated(signature, "Expr")
-        return Op(name, signature, operands, infer, lower=lower, pure=pure, keep=keep, internal=internal)
+        operands = annotated(signature, "Expr")
+        return Op(
+            name, signature, operands, infer, lower=lower, pure=pure, keep=keep, internal=internal, respell=respell
+        )
+
+    return register
+
+
+GradientRule: TypeAlias = Callable[..., Sequence[Expr | None]]
+GRADIENTS: dict[object, GradientRule] = {}
+
+
+def gradient_of(*operators: object) -> Callable[[GradientRule], GradientRule]:
+    """Registers `rule(gradient, result, **arguments)`, over graph values, which gives the gradient of each operand.
+
+    Element rules are differentiated as they are. So an operator needs a rule only if it is a `procedure`, if it
+    settles a tie in its own way, or if there is a faster or a steadier form.
+    """
+
+    def register(rule: GradientRule) -> GradientRule:
+        GRADIENTS.update(dict.fromkeys(operators, rule))
+        return rule
 
     return register
 
@@ -95,7 +131,7 @@ def _scalars_as_tensors(signature: inspect.Signature, args: dict[str, Expr]) -> 
     }
     if not scalars:
         return args
-    numbers = [name for name in _annotated(signature, "Scalar") if name != "indices"]
+    numbers = [name for name in annotated(signature, "Scalar") if name != "indices"]
     # The operands that could be numbers come first: the branches of `where` matter, and its condition does not.
     types = [args[name].type for name in sorted(args, key=lambda name: name not in numbers)]
     beside = [type_.dtype for type_ in types if isinstance(type_, TensorType) and type_.dtype]

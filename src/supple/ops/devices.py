@@ -9,7 +9,7 @@ from supple.ir.device import VDevice
 from supple.ir.expr import Call, Expr
 from supple.ir.types import Type
 from supple.ops.calls import call_builtin
-from supple.ops.define import builtin
+from supple.ops.define import builtin, gradient_of
 from supple.ops.memory import tensor_type
 
 
@@ -33,6 +33,12 @@ def to_vdevice(data: Expr, dst_vdevice: VDevice | str) -> Type:
 
 
 @builtin("hint_on_device")
-def hint_on_device(data: Expr, dst_vdevice: VDevice | str) -> Type:
+def hint_on_device(data: Expr, dst_vdevice: VDevice | str, memory_scope: str = "global") -> Type:
     """`data` on a device. `realize_vdevice` puts it there from the start if it can, and otherwise copies it."""
     return replace(tensor_type("data", data), vdevice=_known_device(dst_vdevice))
+
+
+@gradient_of(to_vdevice, hint_on_device)
+def _gradient(gradient: Expr, result: Expr, data: Expr, **options: object) -> list[Expr]:
+    home = tensor_type("data", data).vdevice
+    return [gradient if home is None else to_vdevice(gradient, home)]

@@ -10,7 +10,7 @@ from supple.ir.device import VDevice
 from supple.ir.expr import Call, DTypeValue, Expr, NoneValue
 from supple.ir.types import ObjectType, PrimType, ShapeType, TensorType, TupleType, Type
 from supple.ops.calls import call_builtin
-from supple.ops.define import builtin
+from supple.ops.define import builtin, gradient_of
 
 
 def tensor_type(name: str, value: Expr) -> TensorType:
@@ -73,6 +73,9 @@ def view(
 def ensure_zero_offset(data: Expr) -> Type:
     """`data` at offset zero: the same memory if the offset is a multiple of 64, and otherwise a copy."""
     return tensor_type("data", data)
+
+
+gradient_of(ensure_zero_offset)(lambda gradient, result, data: [gradient])
 
 
 @builtin("shape_of", lower=lambda call: call_builtin("shape_of", call, *call.args))

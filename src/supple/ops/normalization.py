@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from supple import dtypes
+from supple import dtypes, ops
 from supple.arith import Dim
 from supple.errors import SuppleValueError
+from supple.ir.expr import Expr as Value
 from supple.kernel.expr import Expr
 from supple.kernel.scalar import apply, cast
 from supple.kernel.tensor import Tensor, compute, require
 from supple.ops import validate
 from supple.ops.broadcasting import converted, elementwise
-from supple.ops.define import operator
+from supple.ops.define import gradient_of, operator
 from supple.ops.reductions import averaged, moments, reduced, replaced
 from supple.ops.reshaping import reshaped
 from supple.ops.validate import FLOAT, Axes
@@ -36,12 +37,22 @@ def softmax(data: Tensor, axis: int = -1) -> Tensor:
     return elementwise(lambda x, inverse: x * inverse, weights, elementwise(lambda x: 1 / x, total), result=data.dtype)
 
 
+@gradient_of(softmax)
+def _softmax_gradient(gradient: Value, result: Value, data: Value, axis: int) -> list[Value]:
+    return [result * (gradient - ops.sum(gradient * result, axis, True))]
+
+
 @operator("nn")
 def log_softmax(data: Tensor, axis: int = -1) -> Tensor:
     shifted, _, total = _exponentials(data, axis)
     return elementwise(
         lambda x, log: x - log, shifted, elementwise(lambda x: apply("log", x), total), result=data.dtype
     )
+
+
+@gradient_of(log_softmax)
+def _log_softmax_gradient(gradient: Value, result: Value, data: Value, axis: int) -> list[Value]:
+    return [gradient - ops.exp(result) * ops.sum(gradient, axis, True)]
 
 
 def _inverse_root(variance: Tensor, epsilon: float) -> Tensor:

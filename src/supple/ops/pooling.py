@@ -8,17 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from supple import arith, dtypes
+from supple import arith, dtypes, ops
 from supple.arith import Dim
 from supple.errors import SuppleValueError
+from supple.ir import values
+from supple.ir.expr import Expr as Value
+from supple.ir.values import shape_of
 from supple.kernel.expr import Expr, Operand, Reduction
 from supple.kernel.scalar import apply, as_expr, cast, const, if_then_else, select
 from supple.kernel.tensor import Requirement, Tensor, compute, reduce, require
 from supple.ops import validate
 from supple.ops.arithmetic import is_nan
 from supple.ops.broadcasting import converted
-from supple.ops.define import operator
+from supple.ops.define import gradient_of, operator
 from supple.ops.layouts import SPATIAL_AXES, padding_sides, relaid
 from supple.ops.validate import FLOAT, NUMERIC, Axes, Sizes
 
@@ -141,6 +146,20 @@ def _maximum(x: Tensor, windows: Sequence[Windows]) -> tuple[Tensor, Tensor]:
     return converted(peaks, NUMERIC.check(x.dtype)), offsets
 
 
+def _maximum_gradient(op: Any, image: str, gradient: Any, result: Value, data: Value, **options: Any) -> list[Value]:
+    """Of equal maxima, the first gets it all."""
+    layout, x = options["layout"], values.relaid(data, options["layout"], image)
+    gradient = values.relaid(
+        gradient[0] if options["return_indices"] else gradient, options["out_layout"] or layout, image
+    )
+    offsets = op(x, **options | {"layout": image, "out_layout": None, "return_indices": True})[1]
+    planes = (
+        ops.reshape(y, (*shape_of(y)[:2], arith.product(shape_of(y)[2:])))
+        for y in (ops.zeros_like(x), offsets, gradient)
+    )
+    return [values.relaid(ops.reshape(ops.scatter_elements(*planes, 2, "add"), shape_of(x)), image, layout)]
+
+
 def _define(rank: int) -> None:
     image = "NC" + SPATIAL_AXES[rank]
 
@@ -204,6 +223,9 @@ def _define(rank: int) -> None:
         return relaid(
             _average(x, _adaptive_windows(x.shape[2:], output_size)), "the result", image, out_layout or layout
         )
+
+    for op in (max_pool, adaptive_max_pool):
+        gradient_of(op)(partial(_maximum_gradient, op, image))
 
 
 for _rank in SPATIAL_AXES:

@@ -11,7 +11,7 @@ from supple.ir.types import show_shape
 from supple.kernel.tensor import Requirement, Tensor, compute, require
 from supple.ops import validate
 from supple.ops.broadcasting import broadcast_index, require_broadcast
-from supple.ops.define import operator
+from supple.ops.define import gradient_of, operator
 from supple.ops.reductions import replaced
 from supple.ops.validate import Axes, Sizes
 
@@ -53,6 +53,15 @@ def permuted(x: Tensor, axes: Sequence[int]) -> Tensor:
 def copy(x: Tensor) -> Tensor:
     """The same elements in memory of their own."""
     return compute(x.shape, lambda *index: x[index], x.dtype)
+
+
+@operator("grad")
+def no_grad(input: Tensor) -> Tensor:
+    """A copy that `supple.grad` takes for a constant."""
+    return index_map(input, input.shape, lambda *index: index)
+
+
+gradient_of(no_grad)(lambda gradient, result, input: [None])
 
 
 @operator(reshapes=True)

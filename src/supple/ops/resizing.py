@@ -10,10 +10,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce as fold
+from typing import Any
 
 from supple import arith, dtypes
 from supple.arith import Dim
-from supple.errors import SuppleValueError
+from supple.errors import SuppleValueError, UnsupportedError
 from supple.kernel.expr import Expr
 from supple.kernel.scalar import apply, as_expr, cast, const, select
 from supple.kernel.tensor import Tensor, compute, reduce, require
@@ -194,10 +195,20 @@ def _smooth(x: Tensor, along: _Axis, method: str, alpha: float, antialias: bool)
     return (_filtered_bytes if x.dtype == "uint8" else _filtered)(x, along, filter_)
 
 
+def _without_unused(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Relax prints these three always. The first two count only in a mode that is refused by name."""
+    rest = {name: value for name, value in keywords.items() if name not in ("roi", "extrapolation_value")}
+    if rest.pop("cubic_exclude", 0) and rest.get("method") == "cubic":
+        raise UnsupportedError("image.resize: cubic_exclude is not supported")
+    if rest.get("rounding_method") == "":
+        rest["rounding_method"] = "round" if rest.get("coordinate_transformation_mode") == "align_corners" else "floor"
+    return rest
+
+
 def _define(rank: int) -> None:
     image = "NC" + SPATIAL_AXES[rank]
 
-    @operator("image", name=f"resize{rank}d")
+    @operator("image", name=f"resize{rank}d", respell=_without_unused)
     def resize(
         data: Tensor,
         size: Sizes,

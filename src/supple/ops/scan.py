@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from supple import dtypes
+from supple import dtypes, ops
+from supple.ir.expr import Expr as Value
+from supple.ir.values import dtype_of, reshaped, shape_of
 from supple.kernel.expr import Buffer, Expr, Load, Operand
 from supple.kernel.loops import Loops
 from supple.kernel.scalar import apply, cast, const
 from supple.kernel.tensor import Tensor, procedure
 from supple.ops import validate
-from supple.ops.define import operator
+from supple.ops.define import gradient_of, operator
 from supple.ops.lines import Lines
 
 
@@ -63,3 +65,27 @@ def cumsum(data: Tensor, axis: int | None = None, dtype: str | None = None, excl
 def cumprod(data: Tensor, axis: int | None = None, dtype: str | None = None, exclusive: bool = False) -> Tensor:
     """The running product along `axis`, or along the flattened tensor. If `exclusive`, each leaves itself out."""
     return _scan("mul", data, axis, dtype, exclusive)
+
+
+def _from_the_end(x: Value, axis: int, exclusive: bool) -> Value:
+    return ops.flip(cumsum(ops.flip(x, axis), axis, None, exclusive), axis)
+
+
+@gradient_of(cumsum)
+def _cumsum_gradient(
+    gradient: Value, result: Value, data: Value, axis: int | None, dtype: str | None, exclusive: bool
+) -> list[Value]:
+    return [reshaped(_from_the_end(gradient, axis or 0, exclusive), shape_of(data))]
+
+
+@gradient_of(cumprod)
+def _cumprod_gradient(
+    gradient: Value, result: Value, data: Value, axis: int | None, dtype: str | None, exclusive: bool
+) -> list[Value]:
+    """An element before the first zero is divided out. That zero is left out, and what follows counts for nothing."""
+    x, along = ops.astype(reshaped(data, shape_of(result)), dtype_of(result)), axis or 0
+    zeros = cumsum(is_zero := ops.equal(x, 0), along, "int64")
+    is_first = is_zero & ops.equal(zeros, 1)
+    without = cumprod(ops.where(is_first, 1, x), along, None, exclusive)
+    before, at = (_from_the_end(gradient * products, along, exclusive) for products in (result, without))
+    return [reshaped(ops.where(ops.equal(zeros, 0), before / x, ops.where(is_first, at, 0)), shape_of(data))]

@@ -7,9 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
-from supple import dtypes
+from supple import dtypes, ops
 from supple.arith import Dim
+from supple.ir.expr import Expr as Value
+from supple.ir.values import cast, dtype_of, shape_of, size_of
 from supple.kernel.expr import Buffer, Expr, Operand
 from supple.kernel.loops import Loops
 from supple.kernel.scalar import apply, checked_index
@@ -18,7 +22,7 @@ from supple.kernel.tensor import Requirement, Tensor, index_space, procedure
 from supple.ops import validate
 from supple.ops.arithmetic import plus, times
 from supple.ops.broadcasting import broadcast_index, converted, require_broadcast
-from supple.ops.define import operator
+from supple.ops.define import gradient_of, operator
 from supple.ops.indexing import Selection, coordinate_count, require_inside, with_position
 
 _COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
@@ -117,3 +121,74 @@ def index_put(
                 yield selection.source(positions, (*outer, *inner)), (*outer, *inner)
 
     return _scattered(data, values, indices, targets, "add" if accumulate else "update", checks)
+
+
+def _gradients(
+    gradient: Value,
+    result: Value,
+    data: Value,
+    updates: Value,
+    reduction: str,
+    put: Callable[..., Value],
+    pick: Callable[[Value], Value],
+) -> tuple[Value, Value]:
+    """Those of the data and of the updates. `put(data, updates, reduction)` scatters, and `pick` reads those places."""
+    dtype = dtype_of(gradient)
+    if reduction == "add":
+        return gradient, pick(gradient)
+    if reduction == "update":
+        numbers = ops.reshape(ops.arange(size_of(updates)), shape_of(updates))
+        last = put(ops.full(shape_of(data), -1, "int64"), numbers, "update")
+        return ops.where(last < 0, gradient, 0), ops.where(ops.equal(pick(last), numbers), pick(gradient), 0)
+    if reduction == "mul":  # the product of the other factors, which a zero must not spoil
+        zeros = [cast(ops.equal(x, 0), dtype) for x in (data, updates)]
+        factors = [x + zero for x, zero in zip((data, updates), zeros, strict=True)]
+        count, whole = put(*zeros, "add"), gradient * put(*factors, "mul")
+        return ops.where(count > zeros[0], 0, whole / factors[0]), ops.where(
+            pick(count) > zeros[1], 0, pick(whole) / factors[1]
+        )
+    hits = cast(ops.equal(data, result), dtype), cast(ops.equal(updates, pick(result)), dtype)
+    share = gradient / put(*hits, "add")
+    return hits[0] * share, hits[1] * pick(share)
+
+
+@gradient_of(scatter_elements)
+def _elements_gradient(
+    gradient: Value, result: Value, data: Value, indices: Value, updates: Value, axis: int, reduction: str, wrap: bool
+) -> list[Value | None]:
+    def put(into: Value, values: Value, how: str) -> Any:
+        return scatter_elements(into, indices, values, axis, how, wrap)
+
+    spare = [
+        width for size, count in zip(shape_of(updates), shape_of(indices), strict=True) for width in (0, size - count)
+    ]
+    used = ops.nn.pad(updates, [-width for width in spare])
+    pick = partial(ops.gather_elements, indices=indices, axis=axis, wrap=wrap)
+    of_data, of_used = _gradients(gradient, result, data, used, reduction, put, pick)
+    return [of_data, None, ops.nn.pad(of_used, spare)]
+
+
+@gradient_of(scatter_nd)
+def _nd_gradient(
+    gradient: Value, result: Value, data: Value, indices: Value, updates: Value, reduction: str
+) -> list[Value | None]:
+    def put(into: Value, values: Value, how: str) -> Any:
+        return scatter_nd(into, indices, values, how)
+
+    of_data, of_updates = _gradients(
+        gradient, result, data, updates, reduction, put, lambda x: ops.gather_nd(x, indices)
+    )
+    return [of_data, None, of_updates]
+
+
+@gradient_of(index_put)
+def _put_gradient(
+    gradient: Value, result: Value, data: Value, indices: Value, values: Value, accumulate: bool, axes: Any
+) -> list[Value | None]:
+    def put(into: Value, updates: Value, how: str) -> Any:
+        return index_put(into, indices, updates, False, axes)
+
+    pick = partial(ops.index_tensor, indices=indices, axes=axes)
+    updates = ops.broadcast_to(values, shape_of(pick(data)))
+    of_data, of_updates = _gradients(gradient, result, data, updates, "add" if accumulate else "update", put, pick)
+    return [of_data, None, ops.collapse_sum_like(of_updates, values)]

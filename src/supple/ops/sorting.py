@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from supple import dtypes
+from supple import dtypes, ops
 from supple.arith import Dim
+from supple.ir.expr import Expr as Value
 from supple.ir.types import show_shape
 from supple.kernel.expr import Buffer, Expr, Operand
 from supple.kernel.loops import Loops
 from supple.kernel.scalar import apply, as_expr, cast, reinterpret, select
 from supple.kernel.tensor import Tensor, procedure, require
 from supple.ops import validate
-from supple.ops.define import operator
+from supple.ops.define import gradient_of, operator
 from supple.ops.lines import Lines
 
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000, "float64": 0x7FF0000000000000}
@@ -89,6 +91,11 @@ def sort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
     return _ordered(x, axis, None, descending, ("values",))[0]
 
 
+@gradient_of(sort)
+def _sort_gradient(gradient: Value, result: Value, x: Value, axis: int, descending: bool) -> list[Value]:
+    return [ops.scatter_elements(ops.zeros_like(x), argsort(x, axis, descending, "int64"), gradient, axis)]
+
+
 @operator()
 def argsort(data: Tensor, axis: int = -1, descending: bool = False, dtype: str = "int32") -> Tensor:
     """The indices that sort `data` along `axis`."""
@@ -108,6 +115,17 @@ def topk(
     wanted = ("values", "indices") if ret_type == "both" else (ret_type,)
     results = _ordered(data, axis, None if isinstance(count, int) and count < 0 else count, largest, wanted, dtype)
     return results if ret_type == "both" else results[0]
+
+
+@gradient_of(topk)
+def _topk_gradient(
+    gradient: Any, result: Value, data: Value, ret_type: str, dtype: str, **options: Any
+) -> list[Value | None]:
+    of_values = gradient[0] if ret_type == "both" else gradient if ret_type == "values" else None
+    if of_values is None:
+        return [None]
+    indices = topk(data, ret_type="indices", dtype="int64", **options)
+    return [ops.scatter_elements(ops.zeros_like(data), indices, of_values, options["axis"])]
 
 
 @operator()

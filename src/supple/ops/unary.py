@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 from supple import dtypes
 from supple.errors import SuppleTypeError
+from supple.ir.expr import Expr as Value
 from supple.kernel.expr import Expr
 from supple.kernel.scalar import UNARY_MATH, apply, cast, const, reinterpret
 from supple.kernel.tensor import Tensor, compute
 from supple.ops.arithmetic import bits_of, is_infinite, is_nan
 from supple.ops.broadcasting import converted, elementwise
-from supple.ops.define import operator
+from supple.ops.define import gradient_of, operator
 from supple.ops.validate import BITS, FLOAT, NUMERIC
 
 
@@ -66,6 +67,11 @@ def rsqrt(x: Tensor) -> Tensor:
 @operator()
 def sigmoid(x: Tensor) -> Tensor:
     return elementwise(lambda value: 1 / (1 + apply("exp", -value)), x, kind=FLOAT)
+
+
+@gradient_of(sigmoid)
+def _sigmoid_gradient(gradient: Value, result: Value, x: Value) -> list[Value]:
+    return [gradient * result * (1 - result)]
 
 
 @operator()

@@ -136,3 +136,8 @@ def axes(values: Axes | None, ndim: int) -> tuple[int, ...]:
 def choice(value: object, options: Collection[str | None], name: str) -> None:
     if not isinstance(value, str | None) or value not in options:
         raise SuppleValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}")
+
+
+def require_count(values: Sequence[object], count: int, name: str) -> None:
+    if len(values) != count:
+        raise SuppleValueError(f"{name} needs {count} values, got {len(values)}")

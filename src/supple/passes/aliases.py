@@ -191,6 +191,8 @@ class Aliases:
         elif op in (calls.call_dps_packed, calls.run_packed):
             written = call.attrs.get("destinations", 0)
             fates = [Fate.KEPT] * (len(args) - written) + [Fate.KEPT | Fate.WRITTEN] * written
+        elif op is calls.run_native:
+            fates[len(args) - call.attrs["destinations"] :] = [Fate.WRITTEN] * call.attrs["destinations"]
         elif op is memory.alloc_storage and call.attrs["arena"]:
             self.owners.add(var)
         elif op is memory.alloc_storage or name in _ALLOCATORS:

@@ -17,7 +17,7 @@ from supple.ops import calls
 from supple.ops.define import fields_of
 from supple.ops.memory import unplanned_tensor
 
-DESTINATION_PASSING = (calls.call_tir, calls.call_tir_inplace, calls.call_dps_packed)
+DESTINATION_PASSING = (calls.call_tir, calls.call_tir_inplace, calls.call_dps_packed, calls.call_native)
 
 
 def allocate_outputs(module: Module) -> Module:
@@ -61,8 +61,9 @@ def _expand(binding: Binding, call: Call, func: Expr, args: tuple[Expr, ...]) ->
             yield replace(binding, var=new[-1], value=_allocation(type_))
         outputs.append(new[-1] if index < 0 else args[index])
 
-    if call.op is calls.call_dps_packed:
-        run = calls.run_packed(func, *args, *new, destinations=len(new))
+    if call.op in (calls.call_dps_packed, calls.call_native):
+        outside = calls.run_native if call.op is calls.call_native else calls.run_packed
+        run = outside(func, *args, *new, destinations=len(new))
     else:
         scalars = map(PrimValue, call.attrs["tir_vars"] or ())
         run = calls.run_kernel.make({"func": func, "args": (*args, *new, *scalars)})

@@ -28,7 +28,8 @@ from supple.ops.calls import output_types
 from supple.passes.aliases import Fate, analyze
 from supple.passes.base import public_pass
 from supple.passes.dead_code import remove_dead_code
-from supple.passes.legalize_ops import define_kernel, tensor_operands
+from supple.passes.legalize_ops import define_kernel
+from supple.passes.naming_sizes import tensor_operands
 from supple.passes.staged_calls import StagedCall, StagedCalls, may_write
 
 _SMALL_BYTES = 1 << 16

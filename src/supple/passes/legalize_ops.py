@@ -10,37 +10,30 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from supple import arith
-from supple.arith import Sym, Symbol
-from supple.errors import SuppleError, SuppleTypeError
+from supple.arith import Sym
+from supple.errors import SuppleError
 from supple.ir.builder import Bindings
-from supple.ir.expr import Binding, Call, Expr, MatchCast, PrimValue, Tuple
+from supple.ir.expr import Binding, Call, Expr, PrimValue, Tuple
 from supple.ir.module import Module
 from supple.ir.relations import meet
-from supple.ir.types import PrimType, TensorType, TupleType, Type, dims_of
-from supple.ir.walk import all_bindings, map_bindings
+from supple.ir.types import PrimType, TensorType, TupleType
+from supple.ir.walk import map_bindings
 from supple.kernel.expr import Buffer, Var
 from supple.kernel.scalar import cast
 from supple.kernel.stmt import Kernel, Stage
 from supple.kernel.tensor import Requirement, Tensor, build_kernel
 from supple.nodes import Attrs, Names
 from supple.ops.calls import call_check, call_kernel
-from supple.ops.define import definition_arguments, fields_of, from_scalar
+from supple.ops.define import definition_arguments, from_scalar
 from supple.passes.base import public_pass
+from supple.passes.expand_composites import expand_composites
+from supple.passes.naming_sizes import SizeNames, tensor_operands
 
 
 @dataclass(frozen=True)
 class Definition:
     kernel: Kernel
     requirements: list[Requirement]
-
-
-def tensor_operands(value: Expr) -> list[Expr]:
-    """The tensors among the operands of a call, in the order in which its kernel takes them."""
-    if isinstance(value, Call):
-        return [tensor for arg in value.args for tensor in tensor_operands(arg)]
-    if isinstance(value.type, TupleType):
-        return [tensor for field in fields_of(value) for tensor in tensor_operands(field)]
-    return [value] if isinstance(value.type, TensorType) else []
 
 
 def define_kernel(call: Call, rewrite: Callable[[Sequence[Tensor]], Sequence[Tensor]] = tuple) -> Definition:
@@ -94,11 +87,7 @@ class _Legalizer:
         self.names = Names(module.functions)
         self.kernels: dict[Kernel, str] = {}
         self.defined: dict[object, tuple[str, Definition]] = {}
-        types: list[Type] = []
-        for function in module.graph_functions.values():
-            types += [param.type for param in function.params]
-            types += [binding.var.type for binding in all_bindings(function.body)]
-        self.symbols = Names(symbol.name for symbol in arith.symbols_of(dim for x in types for dim in dims_of(x)))
+        self.sizes = SizeNames(module)
 
     def binding(self, binding: Binding) -> Iterator[Binding]:
         call = binding.value
@@ -111,11 +100,7 @@ class _Legalizer:
             return
         out = Bindings(binding.dataflow, binding.location)
         try:
-            if any(x.type.nbytes is None for x in tensor_operands(call)):  # type: ignore[union-attr]
-                sized = {
-                    name: self.with_sizes(call, arg, out) for name, arg in zip(call.op.operands, call.args, strict=True)
-                }
-                call = call.op.make({**call.attrs, **sized})
+            call = self.sizes.sized_call(call, out)
             key = (call.op, tuple(map(_signature, call.args)), call.attrs)
             if key not in self.defined:
                 definition = define_kernel(call)
@@ -139,24 +124,11 @@ class _Legalizer:
             self.kernels[kernel] = self.names.fresh(kernel.attrs["operators"][0])
         return self.kernels[kernel]
 
-    def with_sizes(self, call: Call, value: Expr, out: Bindings) -> Expr:
-        type_ = value.type
-        if isinstance(type_, TupleType):
-            return Tuple(tuple(self.with_sizes(call, field, out) for field in fields_of(value)))
-        if not isinstance(type_, TensorType) or type_.nbytes is not None:
-            return value
-        if type_.ndim is None or type_.dtype is None:
-            raise SuppleTypeError(
-                f"{call.op.name}: an operand's dtype and rank must be known to compile it, but its type is {type_}; "
-                "state them with R.match_cast"
-            )
-        shape = tuple(Symbol(self.symbols.fresh("size")) for _ in range(type_.ndim))
-        return out.emit(MatchCast(value, replace(type_, shape=shape)))
-
 
 @public_pass
 def legalize_ops(module: Module) -> Module:
     """Turns operators into calls of kernels."""
+    module = expand_composites(module)
     legalizer = _Legalizer(module)
     module = map_bindings(module, legalizer.binding)
     return module.with_functions({name: kernel for kernel, name in legalizer.kernels.items()})

@@ -25,7 +25,7 @@ from supple.formats.base import Chooser, Format, IntegerFormat
 from supple.ir.expr import Constant, Expr, NoneValue
 from supple.ir.module import Module
 from supple.ir.types import TensorType
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import cast, dtype_of, rank_of, relaid, shape_of
 from supple.kernel import expr as scalars
 from supple.kernel.evaluate import Array, evaluate
 from supple.kernel.proxies import TensorProxy, unwrap
@@ -299,7 +299,7 @@ class _Quantizer:
         # Zeros are put around the image before it is rounded, and so become its zero point.
         before, after = padding_sides(attrs["padding"], rank)
         sides = zip((0, *before, 0), (0, *after, 0), weights.margins, strict=True)
-        data = _padded(_relaid(data, attrs["data_layout"], image), [(a, b + more) for a, b, more in sides])
+        data = _padded(relaid(data, attrs["data_layout"], image), [(a, b + more) for a, b, more in sides])
         if is_pointwise and set(strides) != {1}:
             data, strides = (
                 ops.strided_slice(data, list(range(1, rank + 1)), [0] * rank, shape_of(data)[1:-1], strides),
@@ -311,7 +311,7 @@ class _Quantizer:
             return result
 
         total = self._product(site, stored, data, 1 if is_pointwise else rank + 1, convolve)
-        return cast(_relaid(total, image, attrs["out_layout"] or attrs["data_layout"]), dtype_of(site))
+        return cast(relaid(total, image, attrs["out_layout"] or attrs["data_layout"]), dtype_of(site))
 
     def lookup(self, takes_all: bool, site: CallSite) -> Expr | None:
         if site.op is not ops.nn.embedding or not site.is_sized or rank_of(site.args[0]) != 2:
@@ -347,10 +347,6 @@ def _pays(weights: _Weights, groups: Dim, pixels: int) -> bool:
 def _padded(x: Expr, sides: Sequence[tuple[Dim, Dim]]) -> Expr:
     widths = [width for pair in sides for width in pair]
     return ops.nn.pad(x, widths) if any(width != 0 for width in widths) else x
-
-
-def _relaid(x: Expr, layout: str, wanted: str) -> Expr:
-    return x if layout == wanted else ops.permute_dims(x, list(map(layout.index, wanted)))
 
 
 def quantize_weights(

@@ -8,7 +8,7 @@ from supple import arith
 from supple.arith import Dim, Symbol
 from supple.ir.expr import Call, Expr, Global, If, Invoke, Tuple
 from supple.ir.module import Module
-from supple.ir.types import TensorType
+from supple.ir.types import PrimType, TensorType
 from supple.ir.walk import blocks, is_pure
 from supple.kernel.axes import canonical
 from supple.kernel.bounds import check_bounds
@@ -64,7 +64,10 @@ class StagedCalls:
     def match(self, value: Expr) -> StagedCall | None:
         match value:
             case Call(op, (Global(name), Tuple(args))) if op is call_tir and name in self._kernels:
-                outputs, sizes = output_types(value.type), tuple(value.attrs["tir_vars"] or ())
+                # Sizes may stand anywhere among the arguments.
+                sizes = tuple(x.type.value for x in args if isinstance(x.type, PrimType) and x.type.value is not None)
+                args = tuple(x for x in args if not isinstance(x.type, PrimType) or x.type.value is None)
+                outputs, sizes = output_types(value.type), (*sizes, *(value.attrs["tir_vars"] or ()))
                 types = tuple(
                     type_ for type_ in (*(arg.type for arg in args), *outputs) if isinstance(type_, TensorType)
                 )
@@ -84,8 +87,8 @@ def _instance(kernel: Kernel, inputs: int, types: tuple[TensorType, ...], sizes:
         if staged is None:
             return None
         kernel = check_bounds(staged)
-    buffers, scalars = kernel.params[: len(types)], kernel.params[len(types) :]
-    if buffers != kernel.buffers or len(buffers) != len(types) or len(scalars) != len(sizes):
+    scalars = [param for param in kernel.params if not isinstance(param, Buffer)]
+    if len(kernel.buffers) != len(types) or len(scalars) != len(sizes):
         return None
     if not all(isinstance(stmt, Allocate | Stage) for stmt in kernel.body):
         return None

@@ -20,6 +20,7 @@ from supple.runtime.constants import ConstantTable
 from supple.runtime.emit import WRONG_COUNT, function_symbol
 from supple.runtime.failures import failure
 from supple.runtime.host import HOOKS, connected_machine
+from supple.runtime.libraries import address_of
 from supple.runtime.program import Function, Program
 from supple.runtime.state import INITIAL_STATE, call_with_state, writes_in_place
 from supple.runtime.structure import Inputs, Node, Rebuilders
@@ -51,8 +52,9 @@ class Callee:
         )
         self._program, self._rebuilders = program, rebuilders
         self._variants = {name: functools.cache(variant) for name, variant in variants.items()}
-        self._library, self._constants = jit.load(objects), ConstantTable(constants)
-        self.interpreter = Interpreter(program, self._library) if interpreted else None
+        natives = {symbol: address_of(symbol) for symbol in program.natives}
+        self._library, self._constants = jit.load(objects, natives), ConstantTable(constants)
+        self.interpreter = Interpreter(program, self._library, natives) if interpreted else None
         self.state: dict[str, Tensor] = {}
         if names := [name for function in program.functions for name in structure.state_names(function.inputs)]:
             index = [function.name for function in program.functions].index(INITIAL_STATE)

@@ -14,7 +14,7 @@ import struct
 from supple.dtypes import BITS, is_signed
 from supple.native import jit
 from supple.native.abi import WORD, Closure, Context, ErrorKind, Scalar, Storage, StorageKind, Tag, Tensor
-from supple.native.builder import I1, I32, I64, NULL, PTR, VOID, Module, Type, Value, constant, symbol
+from supple.native.builder import F64, I1, I32, I64, NULL, PTR, VOID, Module, Type, Value, constant, symbol
 from supple.native.builder import Operand as NativeOperand
 from supple.native.routines import Body, routine
 from supple.native.state import set_error
@@ -88,7 +88,7 @@ class _FunctionEmitter:
     def read(self, operand: Operand, type: Type = I64) -> Value:
         if isinstance(operand, Register):
             return self.f.load(type, self.f.field(self.frame, operand.index))
-        return constant(type, operand)
+        return self.f.cast("bitcast", constant(I64, operand), F64) if type is F64 else constant(type, operand)
 
     def assign(self, register: Register, value: Value) -> None:
         self.f.set(self.frame, register.index, value)
@@ -165,6 +165,9 @@ class _FunctionEmitter:
             case p.Callback(result, name, arguments, destinations):
                 operands = (f.module.string(name), self.spill(arguments), len(arguments), destinations)
                 self.assign_or_fail(result, self.service(Context.CALLBACK, PTR, *operands))
+            case p.NativeCall(result, name, words, floats):
+                passed = (read(word, F64 if is_float else I64) for word, is_float in zip(words, floats, strict=True))
+                self.assign(result, f.cast("sext", f.call(name, I32, *passed), I64))
 
     def launch(self, launch: p.Launch) -> None:
         """The scratch area gets the table of (kernel, words), and after it the words of every kernel."""

@@ -155,7 +155,9 @@ class Executable:
         if self.mode == "compiled" and all(isinstance(x, np.ndarray | str) for x in self.constants):
             parts = (self.program.functions, self.objects, self.constants, tuple(self._variants))
             if not any(x.gpu for function in self.program.functions for x in function.parameters):
-                code = manifest.Code(self._needs, *parts, stats.kernels, stats.workspace_bytes, stats.explanation)
+                code = manifest.Code(
+                    self._needs, *parts, stats.kernels, stats.workspace_bytes, stats.explanation, self.program.natives
+                )
         return manifest.Saved(self.origin, self.mode == "bytecode", code, stored(self.state))
 
     @contextmanager

@@ -208,9 +208,19 @@ class Callback:
     destinations: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class NativeCall:
+    """Calls a C function, and gives the `int` that it returns. The words that `floats` marks are passed as doubles."""
+
+    result: Register
+    symbol: str
+    words: tuple[Operand, ...]
+    floats: tuple[bool, ...]
+
+
 Instruction = (
     Binary | Load | Store | MakeRecord | Coerce | Constant | ConstantData | Allocate | Release | Copy | Check | Launch
-    | If | Call | CallClosure | Callback
+    | If | Call | CallClosure | Callback | NativeCall
 )  # fmt: skip
 
 
@@ -255,6 +265,8 @@ class Function:
 @dataclass(frozen=True, slots=True)
 class Program:
     functions: tuple[Function, ...]
+    natives: tuple[str, ...] = ()
+    """The symbols of the C functions that it calls."""
 
 
 def wrap(value: int) -> int:

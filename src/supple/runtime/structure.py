@@ -29,7 +29,7 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -72,6 +72,25 @@ def parameter_names(inputs: Inputs | None, names: Sequence[str]) -> list[str]:
     whole = {node[1]: name for name, _, node, _ in inputs or () if node[0] == "value"}
     chosen = [whole.get(index, name) for index, name in enumerate(names)]
     return [name if chosen.index(name) == index else f"{name}#{index}" for index, name in enumerate(chosen)]
+
+
+def without_parameters(inputs: Inputs, removed: Collection[int]) -> Inputs:
+    """The inputs of a function that has lost these flat parameters, each of which was a whole Python argument."""
+
+    def renumbered(node: Node) -> Node:
+        if node[0] == "value":
+            return "value", node[1] - sum(index < node[1] for index in removed)
+        if node[0] in ("text", "dense"):
+            return *node[:-1], renumbered(node[-1])
+        return node if node[0] in ("constant", "other") else (*node[:-1], tuple(map(renumbered, node[-1])))
+
+    rows = []
+    for name, passing, node, optional in inputs:
+        if set(_indices(name, node)).isdisjoint(removed):
+            rows.append((name, passing, renumbered(node), optional))
+        elif node[0] not in ("value", "dense") or passing == "state":
+            raise SuppleValueError(f"only a whole argument that the caller gives can be bound, not a part of {name}")
+    return tuple(rows)
 
 
 def check_structure(function: str, inputs: object, outputs: object, parameters: int) -> None:

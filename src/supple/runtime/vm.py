@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 import operator
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from supple.dtypes import BITS, is_signed
 from supple.native.abi import MAX_DEPTH, WORD, Closure, Context, ErrorKind, Storage, Tag, Tensor
@@ -56,8 +56,8 @@ class _Failed(Exception):
 class Interpreter:
     """Runs one program. While `profiler` is set, it is told of every kernel."""
 
-    def __init__(self, program: Program, library: Library) -> None:
-        self.program, self.library = program, library
+    def __init__(self, program: Program, library: Library, natives: Mapping[str, int]) -> None:
+        self.program, self.library, self.natives = program, library, natives
         self.profiler: Profiler | None = None
 
     def run(self, function: int, context: int, arguments: int) -> int:
@@ -178,6 +178,12 @@ class _Frame:
                 records = _array(self.read_all(arguments))
                 operands = (ctypes.addressof(text), ctypes.addressof(records), len(arguments), destinations)
                 assign(result, _required(machine().callback(context, *operands)))
+            case p.NativeCall(result, symbol, arguments, floats):
+                types = [ctypes.c_double if is_float else ctypes.c_int64 for is_float in floats]
+                passed = (
+                    kind.from_buffer_copy(ctypes.c_int64(read(x))) for kind, x in zip(types, arguments, strict=True)
+                )
+                assign(result, ctypes.CFUNCTYPE(ctypes.c_int, *types)(self.interpreter.natives[symbol])(*passed))
 
     def launch(self, launch: p.Launch) -> None:
         # Each kernel gets the team of the whole launch, so that it takes as long as in compiled mode.

@@ -12,6 +12,7 @@ from typing import Any
 
 import supple.ops  # noqa: F401 (it fills the table of operators)
 from supple.errors import SuppleTypeError, SuppleValueError
+from supple.ir import limits
 from supple.ir.expr import Function
 from supple.ir.module import Module
 from supple.kernel.stmt import Kernel
@@ -22,6 +23,7 @@ from supple.script.kernel_forms import T_MEMBERS
 from supple.script.options import Kind, Options, options_of
 from supple.script.parse_module import parse_function, parse_module
 from supple.script.source import enclosing_scope, find_definition, last_name, read_text, without_docstring
+from supple.script.tvm_text import split_printed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,7 +58,7 @@ I: Any = Namespace("I", {**I_MEMBERS, "ir_module": ir_module})  # noqa: E741 (Re
 R: Any = Namespace("R", {**R_MEMBERS, "function": _decorator("R.function", "function")})
 T: Any = Namespace("T", {**T_MEMBERS, "prim_func": _decorator("T.prim_func", "kernel")})
 
-_IMPORTS = {"I": I, "R": R, "T": T, "ir": I, "relax": R, "tir": T, "ir_module": ir_module}
+_IMPORTS = {"I": I, "R": R, "T": T, "ir": I, "relax": R, "tir": T, "tirx": T, "ir_module": ir_module}
 
 
 def parse(text: str | bytes, constants: Mapping[str, Any] | None = None, *, file: str = "<script>") -> Any:
@@ -67,8 +69,9 @@ def parse(text: str | bytes, constants: Mapping[str, Any] | None = None, *, file
     """
     if constants is not None and not isinstance(constants, Mapping):
         raise SuppleTypeError(f"constants must be a dict by name, not a {type(constants).__name__}")
-    source, statements = read_text(text, file)
-    scope = {"I": I, "R": R, "T": T, **getattr(text, "constants", {}), **(constants or {})}
+    program, printed = split_printed(limits.decoded(text, limits.JSON_LENGTH, "a script"))
+    source, statements = read_text(program, file)
+    scope = {"I": I, "R": R, "T": T, **printed, **getattr(text, "constants", {}), **(constants or {})}
     result: Module | Function | Kernel | None = None
     for stmt in without_docstring(statements):
         evaluator = Evaluator(source, "", scope, (), None)
@@ -84,9 +87,9 @@ def parse(text: str | bytes, constants: Mapping[str, Any] | None = None, *, file
                         if not isinstance(name_node, ast.Name):
                             raise SuppleValueError("outside its functions, a script assigns only to names")
                         scope[name_node.id] = item
-                case ast.ImportFrom("supple.script", names):
+                case ast.ImportFrom("supple.script" | "tvm.script", names):
                     scope |= {x.asname or x.name: _IMPORTS[x.name] for x in names if x.name in _IMPORTS}
-                case ast.ImportFrom("__future__"):
+                case ast.ImportFrom("__future__" | "typing" | "tvm.tirx.layout") | ast.Import([ast.alias("tvm")]):
                     pass
                 case _:
                     raise SuppleValueError(

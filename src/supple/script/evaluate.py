@@ -11,7 +11,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -44,6 +44,12 @@ from supple.script.values import (
 )
 
 _EXPRESSION_DEPTH = 2 * limits.NESTING
+# The functions of its run time that TVM's passes call in place of operators.
+_TVM_FUNCTIONS = {
+    "relax.run.nonzero": "nonzero",
+    "relax.run.unique": "unique",
+    "vm.builtin.tensor_to_shape": "tensor_to_shape",
+}
 
 
 class Globals(Protocol):
@@ -81,6 +87,7 @@ class Evaluator:
 
     def declare_symbols(self, definition: ast.FunctionDef) -> None:
         """Looks ahead for the symbols that the strings of a signature may mention."""
+        self.symbols |= {size.name: Symbol(size.name) for size in getattr(definition, "type_params", ())}
         for stmt in definition.body:
             if isinstance(stmt, ast.Assign) and _declares(stmt.value):
                 with self.source.at(stmt, self.name):
@@ -104,7 +111,7 @@ class Evaluator:
         """A name inside a string is a symbol. In an expression, it may be an integer of the enclosing scope too."""
         if name not in self.symbols:
             known = self.names.get(name, None if alone else self._outer.get(name))
-            if isinstance(known, int | np.integer | Sym):
+            if isinstance(known, int | np.integer | Sym | TypeVar):
                 return self.context.dim(known)
             self.symbols[name] = Symbol(name)
         return self.symbols[name]
@@ -189,6 +196,8 @@ class Evaluator:
                 return buffer[()]
             case np.generic():
                 return value.item()
+            case TypeVar():
+                return self.context.dim(value)
             case ScalarProxy():
                 return unwrap(value)
             case Function() | Kernel() if self._module is not None:
@@ -293,6 +302,8 @@ class Evaluator:
         callee = self.evaluate(function)
         if isinstance(callee, Form) and callee.is_hint:
             return None
+        if not self._in_kernel and isinstance(callee, Form) and callee.name in ("T.if_then_else", "T.Select"):
+            return self._chosen_size(ast.Call(function, arg_nodes, keywords))
         args = list(self._spread(arg_nodes))
         kwargs: dict[str, Any] = {}
         for keyword in keywords:
@@ -307,6 +318,8 @@ class Evaluator:
                     return callee(*args, **kwargs)
                 case Op() | Expr() if self._in_kernel:
                     raise SuppleTypeError("a kernel cannot call operators or functions; its own are under T")
+                case Op() if "ty_args" in kwargs and args and isinstance(args[0], str) and args[0] in _TVM_FUNCTIONS:
+                    return self._operator(OPERATORS[_TVM_FUNCTIONS[args[0]]], args[1:], {})
                 case Op():
                     return self._operator(callee, args, kwargs)
                 case StringValue():
@@ -321,6 +334,14 @@ class Evaluator:
             f"{last_name(function) or 'this value'} cannot be called: a script runs no Python, "
             "so compute the value outside it and use its name"
         )
+
+    def _chosen_size(self, choice: ast.Call) -> Dim:
+        """A choice between sizes. Its condition compares integers, as in a kernel, and not tensors."""
+        self._in_kernel = True
+        try:
+            return self.context.dim(self._call(choice.func, choice.args, choice.keywords))
+        finally:
+            self._in_kernel = False
 
     def _operator(self, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
         def convert(name: str, value: Any) -> Any:

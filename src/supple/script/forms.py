@@ -10,11 +10,12 @@ import difflib
 import inspect
 import itertools
 import linecache
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -41,7 +42,9 @@ _DIM_FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "ceildiv": arith.ceildiv,
 }
 
-
+_TVM_OPTIONS = re.compile(
+    r"keys|tag|libs|feature\..*|max_\w+|thread_warp_size|registers_per_block|l2_cache_size_bytes|texture_\w+|image_\w+"
+)
 _UNNAMED, _unnamed_sizes = "_size", itertools.count()  # for `T.int64()` outside a script, where no name is in sight
 
 
@@ -103,6 +106,10 @@ class Context:
                 return number
             case int() | np.integer() | Sym() if not isinstance(value, bool):
                 return limits.check_dim(value if isinstance(value, Sym) else int(value))
+            case TypeVar():
+                return Symbol(value.__name__)
+            case Scalar() if (size := signs.as_size(value)) is not None:
+                return limits.check_dim(size)
         raise SuppleTypeError(f"a size is an integer, a name or an expression of them, not {describe(value)}")
 
     def _dim_of(self, node: ast.expr, depth: int) -> Dim:
@@ -118,6 +125,12 @@ class Context:
                 return signs.dim_rule(sign, self._dim_of(left, depth + 1), self._dim_of(right, depth + 1))
             case ast.Call(_, [left, right], []) if rule := _DIM_FUNCTIONS.get(last_name(node)):
                 return limits.check_dim(rule(self._dim_of(left, depth + 1), self._dim_of(right, depth + 1)))
+            case ast.Call(_, [operand], []) if last_name(node) in ("int32", "int64"):
+                return self._dim_of(operand, depth + 1)
+            case ast.Call(_, [ast.Compare(left, [sign], [right]), *choices], []) if len(choices) == 2:
+                a, b, *sizes = (self._dim_of(part, depth + 1) for part in (left, right, *choices))
+                if last_name(node) in ("if_then_else", "Select"):
+                    return self.dim(signs.operation("select", signs.apply_sign(sign, (a, b), True), *sizes))
         raise SyntaxError
 
     def shape(self, value: Any) -> tuple[Dim, ...]:
@@ -276,10 +289,10 @@ def as_dtype(value: Any) -> str:
 
 
 def as_target(value: Any) -> Any:
-    """A target without the "keys" and the "tag" that Relax prints in one, which select nothing here."""
+    """A target without what TVM prints in one for its own schedules, which selects nothing here."""
     if not isinstance(value, Mapping):
         return value
-    return {name: as_target(option) for name, option in value.items() if name not in ("keys", "tag")}
+    return {name: as_target(option) for name, option in value.items() if not _TVM_OPTIONS.fullmatch(str(name))}
 
 
 def describe(value: Any) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from supple import dtypes
 from supple.arith import Sym
+from supple.conditions import TRACER
 from supple.errors import SuppleTypeError, SuppleValueError
 from supple.ir import limits
 from supple.ir.device import VDevice
@@ -16,11 +17,12 @@ from supple.ir.expr import Constant, DTypeValue, Expr, MatchCast, NoneValue, Pri
 from supple.ir.relations import require_compatible
 from supple.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type
 from supple.kernel.expr import Const
+from supple.native.abi import DeviceType
 from supple.script.forms import Context, Members, SetAttributes, as_dtype, as_target, describe
 
 I_MEMBERS = Members("I.")
 R_MEMBERS = Members("R.")
-R_MEMBERS["Object"] = ObjectType()
+R_MEMBERS["Object"] = R_MEMBERS["Any"] = ObjectType()
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,21 @@ def _vdevice(target: Any = "llvm", vdevice_id: int = 0, memory_scope: str = "glo
 @I_MEMBERS.form("lookup_vdevice")
 def _lookup_vdevice(context: Context, target_kind: str, device_index: int = 0) -> VDevice | None:
     return context.device(f"{target_kind}:{device_index}")
+
+
+@R_MEMBERS.form("device")
+def _device(context: Context, device_type: Any, index: int = 0) -> VDevice | None:
+    """The first of the module's devices that has this number and this type of DLPack's."""
+    for device in context.devices or ():
+        if (device.device_type, device.vdevice_id) == (device_type, index):
+            return device
+    if context.devices is not None:
+        raise SuppleValueError(f"the module lists no device of type {device_type} and number {index}")
+    return None
+
+
+for _name, _type in {"cpu": DeviceType.CPU, "cuda": DeviceType.CUDA, "opencl": DeviceType.OPENCL}.items():
+    R_MEMBERS.form(_name)(lambda context, dev_id=0, type_=_type: _device.function(context, type_, dev_id))
 
 
 @I_MEMBERS.form("module_attrs")
@@ -124,6 +141,7 @@ def _is_frozen(array: Any) -> bool:
 def _const(context: Context, value: Any, dtype: Any = None, *, shape: Any = None, vdevice: Any = None) -> Constant:
     """An array keeps its dtype. Python's numbers become float32 and int32, as in Relax."""
     value = value.value if isinstance(value, Const) else value
+    value = float(value) if isinstance(value, str) and value in ("inf", "-inf", "nan") else value
     with np.errstate(over="ignore", invalid="ignore"):
         array = np.asarray(value)
         if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
@@ -187,10 +205,11 @@ def _null_value() -> Expr:
 
 
 @R_MEMBERS.form("match_cast")
-def _match_cast(context: Context, value: Any, struct_info: Any) -> Expr:
-    source, type_ = as_expr(value), context.type(struct_info)
+def _match_cast(context: Context, value: Any, struct_info: Any = None, *, ty: Any = None) -> Expr:
+    source, type_ = as_expr(value), context.type(ty if struct_info is None else struct_info)
     require_compatible(source.type, type_, "the value of R.match_cast")
-    return MatchCast(source, type_)
+    check: Expr = MatchCast(source, type_)
+    return tracer.emit(check) if (tracer := TRACER.get()) else check  # what follows may use the sizes that it names
 
 
 @R_MEMBERS.form("func_attr")

@@ -123,16 +123,28 @@ def _named_symbol(name: str, dtype: Any = "int64") -> Symbol:
     return Symbol(name)
 
 
-@T_MEMBERS.form("Buffer", "alloc_buffer")
+@T_MEMBERS.form("Buffer", "alloc_buffer", "sblock_alloc_buffer", "decl_buffer")
 def _buffer(
     context: Context, shape: Any, dtype: Any = "float32", *, scope: str = "global", **layout: Any
 ) -> BufferType:
     for name, value in layout.items():
-        if name not in ("align", "offset_factor") and value:
+        # An offset or strides that are left open take whatever the argument has.
+        is_open = all(isinstance(x, Symbol) for x in (value if isinstance(value, tuple | list) else [value]))
+        if name not in ("align", "offset_factor") and not is_open and value and value != "default":
             raise UnsupportedError(f"a buffer is dense and row-major, and takes no {name}")
     if not isinstance(scope, str):
         raise SuppleTypeError(f"a scope is a string, not {describe(scope)}")
     return BufferType(context.shape([shape] if isinstance(shape, Dim | str) else shape), as_dtype(dtype), scope)
+
+
+@T_MEMBERS.form("alloc_local")
+def _local_buffer(context: Context, shape: Any, dtype: Any = "float32") -> Any:
+    return _buffer.function(context, shape, dtype, scope="local")
+
+
+@T_MEMBERS.form("let")
+def _let(context: Context, type_: Any) -> Any:
+    return context.instance(type_)
 
 
 @T_MEMBERS.form("match_buffer")
@@ -223,7 +235,7 @@ def _remap(kinds: str, bindings: Any, dtype: str = "int64") -> BlockAxis | tuple
     return axes[0] if len(axes) == 1 else axes
 
 
-@T_MEMBERS.form("reads", "writes", "block_attr", "sblock_attr", is_hint=True)
+@T_MEMBERS.form("reads", "writes", "block_attr", "sblock_attr", "attr", "assume", is_hint=True)
 def _hint(*regions: Any) -> None:
     return None
 
@@ -320,13 +332,33 @@ def _named_operation(name: str, *operands: Any, dtype: Any = None) -> Any:
 
 _OTHER_NAMES = {
     **{"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor", "bitwise_not": "not", "Select": "select"},
-    **{"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Min": "min", "Max": "max"},
+    **{"Add": "add", "Sub": "sub", "Mul": "mul", "Mod": "truncmod", "Min": "min", "Max": "max"},
     **{"FloorDiv": "floordiv", "FloorMod": "floormod", "indexdiv": "floordiv", "indexmod": "floormod"},
     **{"EQ": "eq", "NE": "ne", "LT": "lt", "LE": "le", "GT": "gt", "GE": "ge", "And": "and", "Or": "or", "Not": "not"},
+    **{"BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor", "BitwiseNot": "not"},
+    **{"LShift": "shift_left", "RShift": "shift_right"},
     **{"fabs": "abs", "fmod": "truncmod", "power": "pow", "nearbyint": "round"},
 }
 for _name, _operation in {**{name: name for name in scalar.OPERATIONS if not iskeyword(name)}, **_OTHER_NAMES}.items():
     T_MEMBERS.form(_name)(partial(_named_operation, _operation))
+
+
+@T_MEMBERS.form("Div")
+def _divide(a: Any, b: Any) -> Any:
+    """The quotient of integers is rounded towards zero."""
+    is_float = any(dtypes.is_float(as_scalar(x).dtype) for x in (a, b))
+    return operation("div" if is_float else "truncdiv", a, b)
+
+
+@T_MEMBERS.form("exp10")
+def _exp10(x: Any) -> Any:
+    return operation("pow", 10.0, _as_float(x))
+
+
+@T_MEMBERS.form("copysign")
+def _copysign(a: Any, b: Any) -> Any:
+    size, sign = operation("abs", _as_float(a)), as_scalar(_as_float(b))
+    return operation("select", scalar.reinterpret(sign, f"int{dtypes.BITS[sign.dtype]}") < 0, -size, size)
 
 
 @T_MEMBERS.form("ceildiv")

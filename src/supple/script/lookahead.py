@@ -8,10 +8,12 @@ from collections.abc import Iterator
 
 from supple.script.source import last_name
 
+_ALLOCATIONS = ("alloc_buffer", "sblock_alloc_buffer", "decl_buffer", "alloc_local")
+
 
 def _defines(value: ast.expr) -> bool:
     """Whether assigning `value` always makes a new name."""
-    forms = ("remap", "spatial", "reduce", "S", "R", "alloc_buffer", "reduce_axis", "inline")
+    forms = ("remap", "spatial", "reduce", "S", "R", *_ALLOCATIONS, "reduce_axis", "inline")
     return isinstance(value, ast.Call) and last_name(value) in forms
 
 
@@ -71,13 +73,21 @@ def last_assigned(body: list[ast.stmt]) -> str | None:
     return None
 
 
+def names_in_types(definition: ast.FunctionDef) -> set[str]:
+    """The names in the tensor types and the shapes of a graph function."""
+    calls = (
+        x for x in ast.walk(definition) if isinstance(x, ast.Call) and last_name(x) in ("Tensor", "Shape", "shape")
+    )
+    return {node.id for call in calls for arg in call.args[:1] for node in ast.walk(arg) if isinstance(node, ast.Name)}
+
+
 def names_in_shapes(definition: ast.FunctionDef) -> set[str]:
     """The words in the shapes of the buffers that a kernel takes, or makes outside its loops."""
     calls = [param.annotation for param in definition.args.args]
     calls += [stmt.value for stmt in definition.body if isinstance(stmt, ast.Assign)]
     names: set[str] = set()
     for call in calls:
-        if isinstance(call, ast.Call) and last_name(call) in ("Buffer", "alloc_buffer", "match_buffer"):
+        if isinstance(call, ast.Call) and last_name(call) in ("Buffer", "match_buffer", *_ALLOCATIONS):
             position = int(last_name(call) == "match_buffer")
             shapes = [*call.args[position : position + 1], *(k.value for k in call.keywords if k.arg == "shape")]
             for node in (node for shape in shapes for node in ast.walk(shape)):

@@ -24,9 +24,19 @@ class Options:
 
     @staticmethod
     def stated(
-        kind: Kind, /, *, pure: Any = True, private: Any = False, name: Any = None, check_well_formed: Any = True
+        kind: Kind,
+        /,
+        *,
+        pure: Any = True,
+        private: Any = False,
+        name: Any = None,
+        check_well_formed: Any = True,
+        s_tir: Any = True,
     ) -> Options:
-        """A program is checked whatever `check_well_formed` says, since every pass relies on that."""
+        """A program is checked whatever `check_well_formed` says, since every pass relies on that.
+
+        `s_tir` chooses between TVM's two dialects of kernels, which are one here.
+        """
         if not isinstance(pure, bool) or not isinstance(private, bool):
             raise SuppleTypeError("`pure` and `private` are True or False")
         if name is not None and not isinstance(name, str):

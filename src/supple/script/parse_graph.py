@@ -38,17 +38,17 @@ from supple.ir.expr import (
     as_expr,
 )
 from supple.ir.relations import assumed, block_type, if_type, is_subtype, meet, require_compatible, symbols_in
-from supple.ir.types import FuncType, ObjectType, TupleType, Type, forget_symbols
+from supple.ir.types import FuncType, ObjectType, PrimType, ShapeType, TupleType, Type, forget_symbols
 from supple.ir.verify import require_condition
 from supple.ir.walk import used_vars
-from supple.nodes import Attrs
+from supple.nodes import Attrs, Names, lazy
 from supple.script.evaluate import Evaluator
 from supple.script.forms import Declaration, SetAttributes, describe
 from supple.script.graph_forms import Assumed, Dataflow, Outputs
-from supple.script.lookahead import always_returns, last_assigned, last_uses, may_return
+from supple.script.lookahead import always_returns, last_assigned, last_uses, may_return, names_in_types
 from supple.script.options import Options, options_of, plain_parameters
 from supple.script.signs import is_constant
-from supple.script.source import without_docstring
+from supple.script.source import last_name, without_docstring
 from supple.script.values import Unavailable
 
 _LITERALS = (Global, PrimValue, StringValue, DTypeValue, NoneValue)  # a name for one is not a variable
@@ -78,16 +78,21 @@ class GraphParser:
         self._visible: set[Symbol] = set()
         self._attrs: dict[str, Any] = {}
         self._announced: dict[str, Type | Assumed] = {}
-        self._last_use = last_uses(definition)
+        self._definition, self._last_use = definition, last_uses(definition)
+        self._size_names = Names(self._last_use)
 
     def signature(self, definition: ast.FunctionDef, options: Options) -> Signature:
         evaluator = self._evaluator
         evaluator.declare_symbols(definition)
-        params = []
+        params, annotations = [], plain_parameters(definition, evaluator)
+        integers = {name for name, annotation in annotations if last_name(annotation) == "int64"}
+        sizes = integers and integers & self._in_types
+        evaluator.symbols |= {name: Symbol(name) for name in sizes}
         with evaluator.scope() as names:
-            for name, annotation in plain_parameters(definition, evaluator):
+            for name, annotation in annotations:
                 with evaluator.source.at(annotation, evaluator.name):
-                    names[name] = Var(name, evaluator.context.type(evaluator.evaluate(annotation)))
+                    type_ = self._with_sizes(name, evaluator.context.type(evaluator.evaluate(annotation)))
+                    names[name] = Var(name, PrimType("int64", Symbol(name)) if name in sizes else type_)
                     params.append(names[name])
             result = self._annotation(definition.returns) if definition.returns else None
         if isinstance(result, Type):
@@ -219,11 +224,25 @@ class GraphParser:
 
     def _bind(self, name: str, value: Expr, stated: Type | Assumed | None = None) -> Var:
         limits.check_items(type_ := value.type)
+        if not isinstance(stated, Assumed) and (named := self._with_sizes(name, type_)) is not type_:
+            value, type_ = MatchCast(value, named), named
         if isinstance(stated, Assumed):
             value, type_ = assumed(value, stated.type), stated.type
         elif stated is not None:
             value, type_ = self._checked(value, stated, name), meet(stated, type_)
         return self._bindings.emit(value, Var(name, type_))
+
+    def _with_sizes(self, name: str, type_: Type) -> Type:
+        """A shape that a type mentions, as in `R.Tensor(shape)`, gets names for its sizes."""
+        if not isinstance(type_, ShapeType) or type_.shape is not None or type_.ndim is None:
+            return type_
+        if name not in self._in_types:
+            return type_
+        return ShapeType(tuple(Symbol(self._size_names.fresh(f"{name}_size")) for _ in range(type_.ndim)))
+
+    @lazy
+    def _in_types(self) -> set[str]:
+        return names_in_types(self._definition)
 
     def _dataflow(self, body: list[ast.stmt]) -> None:
         if self._bindings.dataflow or may_return(body):

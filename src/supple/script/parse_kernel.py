@@ -119,6 +119,8 @@ class KernelParser:
             if not isinstance(param, Handle):
                 self._params[position] = param
                 self._taken.add(name)
+        sizes = [size for param in self._params if isinstance(param, Buffer) for size in param.shape]
+        evaluator.symbols = {symbol.name: symbol for symbol in arith.symbols_of(sizes)} | evaluator.symbols
         self._taken.update(symbol.name for symbol in arith.symbols_of(evaluator.symbols.values()))
 
     def _fresh(self, hint: str, borrowed: bool = False) -> str:
@@ -307,7 +309,7 @@ class KernelParser:
 
     def _bound(self, value: Any) -> Dim:
         """A bound that depends on data gets a symbol."""
-        if not isinstance(value, Expr) or isinstance(value, Const):
+        if not isinstance(value, Expr) or signs.as_size(value) is not None:
             return self._evaluator.context.dim(value)
         self._emit(Let(symbol := Symbol(self._fresh("bound"), None, None), *scalar.indices(value)))
         return symbol
@@ -342,6 +344,9 @@ class KernelParser:
         self._emit(*nest)
 
     def _block(self, scope: Any, nodes: list[ast.stmt]) -> None:
+        if scope is None:  # a hint
+            self._emit(*self._body(nodes))
+            return
         if not isinstance(scope, BlockScope):
             raise SuppleTypeError(f"a kernel's `with` takes T.block or T.init, not {describe(scope)}")
         if not scope.is_init:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
+from supple import arith
 from supple.arith import Dim, Sym
 from supple.errors import SuppleTypeError, SuppleValueError, SuppleZeroDivisionError
 from supple.ir import limits
@@ -20,7 +21,7 @@ from supple.ir.expr import OPERATORS
 from supple.ir.expr import Expr as GraphExpr
 from supple.ir.types import PrimType
 from supple.kernel import scalar
-from supple.kernel.expr import Checked, Expr, Index, Load
+from supple.kernel.expr import Apply, Cast, Checked, Const, Expr, Index, Load
 from supple.kernel.promotion import promoted
 from supple.kernel.walk import subexpressions
 
@@ -30,6 +31,35 @@ DIM_RULES: dict[type, Callable[[Dim, Dim], Dim]] = {
     ast.Mult: limits.checked_product,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
+}
+
+
+def _is_positive(x: Dim) -> Dim:
+    return arith.minimum(arith.maximum(x, 0), 1)
+
+
+def _chosen(holds: Dim, a: Dim, b: Dim) -> Dim:
+    return b + limits.checked_product(holds, a - b)
+
+
+_SIZE_RULES: dict[str, Callable[..., Dim]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": limits.checked_product,
+    "neg": operator.neg,
+    "floordiv": operator.floordiv,
+    "floormod": operator.mod,
+    "min": arith.minimum,
+    "max": arith.maximum,
+    "and": arith.minimum,
+    "or": arith.maximum,
+    "not": lambda a: 1 - a,
+    "lt": lambda a, b: _is_positive(b - a),
+    "le": lambda a, b: _is_positive(b - a + 1),
+    "ne": lambda a, b: _is_positive(a - b) + _is_positive(b - a),
+    "eq": lambda a, b: 1 - _is_positive(a - b) - _is_positive(b - a),
+    "select": _chosen,
+    "if_then_else": _chosen,
 }
 
 # Each sign's function on constants, its graph operator and its scalar operation.
@@ -146,6 +176,21 @@ def _fold(sign: ast.AST, function: Callable[..., Any], operands: Sequence[Any]) 
 def unwrapped(value: Expr) -> Any:
     """A script holds an index as its symbolic integer."""
     return value.value if isinstance(value, Index) else value
+
+
+def as_size(value: Expr) -> Dim | None:
+    """The symbolic integer with the same value, if there is one. A condition is 1 where it holds, and else 0."""
+    parts = [as_size(operand) for operand in value.operands] if isinstance(value, Apply | Cast) else []
+    sizes = [part for part in parts if part is not None]
+    if isinstance(value, Index) or (isinstance(value, Const) and not isinstance(value.value, float)):
+        return value.value + 0  # type: ignore[return-value]
+    if len(sizes) < len(parts) or value.dtype not in ("bool", "int32", "int64"):
+        return None
+    if isinstance(value, Cast):
+        return None if value.bitwise or value.dtype == "bool" else sizes[0]
+    is_bits = value.dtype != "bool" and isinstance(value, Apply) and value.op in ("and", "or", "not")
+    rule = _SIZE_RULES.get(value.op) if isinstance(value, Apply) and not is_bits else None
+    return None if rule is None else rule(*sizes)
 
 
 def operation(name: str, *operands: Any) -> Any:

@@ -43,6 +43,7 @@ def _unless_constant(function: Callable[..., Any], otherwise: str) -> Form:
 
 BUILT_INS = {
     "range": T_MEMBERS["serial"],
+    "TypeVar": Form("TypeVar", T_MEMBERS["Var"].function),
     "len": Form("len", lambda value: len(items_of(value))),
     "tuple": Form("tuple", lambda value: tuple(items_of(value))),
     "list": Form("list", lambda value: tuple(items_of(value))),

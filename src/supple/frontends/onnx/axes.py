@@ -14,9 +14,8 @@ from supple.errors import SuppleValueError, UnsupportedError
 from supple.frontends.onnx.branches import branch
 from supple.frontends.onnx.folding import known_integers
 from supple.frontends.onnx.scope import Integers, Scope
-from supple.frontends.onnx.values import reshaped, size_of
 from supple.ir.expr import Constant, Expr
-from supple.ir.values import cast
+from supple.ir.values import cast, reshaped, size_of
 from supple.ops import validate
 
 _MOST_CHOICES = 128

@@ -18,10 +18,9 @@ from supple.frontends.onnx.files import MalformedError
 from supple.frontends.onnx.folding import known_integers
 from supple.frontends.onnx.packing import Form, common_form, flattened, is_sequence, restored
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import scalar
 from supple.ir.expr import Expr, If, Tuple
 from supple.ir.relations import if_type
-from supple.ir.values import shape_of, tensor_type
+from supple.ir.values import scalar, shape_of, tensor_type
 from supple.ops.define import fields_of
 
 Values: TypeAlias = Sequence[Expr | None]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import TypeAlias
 
@@ -16,9 +17,10 @@ from onnx.defs import OpSchema
 
 from supple.errors import SuppleValueError, UnsupportedError
 from supple.frontends.onnx import microsoft, ml, operators  # noqa: F401 (imported for the converters they register)
-from supple.frontends.onnx.convert import CONVERTERS, EXTENSIONS, NEWEST_OPSET, Converter
+from supple.frontends.onnx.convert import CONVERTERS, EXTENSIONS, NEWEST_OPSET, Converter, Node
 from supple.frontends.onnx.packing import is_sequence
 from supple.frontends.onnx.tensors import CODES
+from supple.frontends.registry import UserRule, user_rule
 from supple.ir.expr import Expr
 from supple.ir.types import TensorType
 
@@ -51,7 +53,18 @@ def name_of(node: NodeProto) -> str:
     return f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
 
 
+def _rule_of(node: NodeProto) -> UserRule | None:
+    """A name without a domain stands for the operator of any."""
+    return user_rule(str(name_of(node)), str(node.op_type))
+
+
+def _by_rule(rule: UserRule, node: Node, /, *inputs: Expr | None, **attributes: object) -> Sequence[Expr]:
+    return rule.results(lambda value: node.scope.bindings.emit(node.scope.fold(value)), inputs, attributes)
+
+
 def converter_of(node: NodeProto, schema: OpSchema | None) -> Converter | None:
+    if rule := _rule_of(node):
+        return partial(_by_rule, rule)
     if schema is None:
         return EXTENSIONS.get(name_of(node))
     version, versions = schema.since_version, CONVERTERS.get(name_of(node), {})
@@ -108,7 +121,7 @@ class Definitions:
         }
 
     def function_of(self, node: NodeProto) -> FunctionProto | None:
-        return self._functions.get(_key(node))
+        return None if _rule_of(node) else self._functions.get(_key(node))
 
     def _called(self) -> list[FunctionProto]:
         """The functions that the graph reaches. Refuses them if inlining would not end."""
@@ -116,7 +129,7 @@ class Definitions:
         bodies, pending = {main: list(_all_nodes(self._model.graph.node))}, [main]
         callees: dict[_FunctionKey, list[_FunctionKey]] = {}
         for caller in pending:
-            callees[caller] = [_key(node) for node in bodies[caller] if _key(node) in self._functions]
+            callees[caller] = [_key(node) for node in bodies[caller] if self.function_of(node)]
             for key in dict.fromkeys(key for key in callees[caller] if key not in bodies):
                 bodies[key] = list(_all_nodes(self._functions[key].node))
                 pending.append(key)

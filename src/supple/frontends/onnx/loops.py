@@ -23,10 +23,9 @@ from supple import ops
 from supple.errors import SuppleTypeError, UnsupportedError
 from supple.frontends.onnx.branches import branch
 from supple.frontends.onnx.scope import Pattern, Scope
-from supple.frontends.onnx.values import scalar
 from supple.ir.expr import Block, Constant, Expr, Function, If, Invoke, Tuple, Var
 from supple.ir.types import FuncType, TensorType, TupleType
-from supple.ir.values import dtype_of, rank_of, shape_of
+from supple.ir.values import dtype_of, rank_of, scalar, shape_of
 from supple.ops.define import fields_of
 
 TRUE = Constant.snapshot(True)

@@ -23,6 +23,7 @@ from supple.frontends.onnx.tensors import dtype_for
 from supple.ir.expr import Binding, Function, Tuple, Var
 from supple.ir.limits import user_errors
 from supple.ir.module import Module
+from supple.ir.tracing import with_kernels
 from supple.ir.types import TensorType, forget_symbols
 from supple.ir.walk import used_vars
 from supple.nodes import Attrs
@@ -48,7 +49,7 @@ def import_model(model: onnx.ModelProto, external: ExternalData, inputs: Sequenc
         definitions = Definitions(model)
         definitions.require_support()
         importer = Importer("model" if external.model is None else external.model.name, definitions, external)
-        return Module({"main": _main(model, importer, [x for x in inputs if not x.is_default])})
+        return Module({"main": with_kernels(_main(model, importer, [x for x in inputs if not x.is_default]))})
 
 
 def _main(model: onnx.ModelProto, importer: Importer, inputs: Sequence[Input]) -> Function:

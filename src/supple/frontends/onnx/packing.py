@@ -15,10 +15,9 @@ from supple.arith import Dim
 from supple.errors import SuppleTypeError, UnsupportedError
 from supple.frontends.onnx.folding import holding
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import along, reshaped, size_of
 from supple.ir.expr import Expr, Tuple
 from supple.ir.types import ObjectType
-from supple.ir.values import dtype_of, rank_of, shape_of
+from supple.ir.values import along, dtype_of, rank_of, reshaped, shape_of, size_of
 from supple.ops import validate
 
 

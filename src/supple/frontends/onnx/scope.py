@@ -15,12 +15,11 @@ from supple import arith, ops
 from supple.arith import Dim, Symbol
 from supple.errors import SuppleTypeError, SuppleValueError, UnsupportedError
 from supple.frontends.onnx.folding import folded, is_symbolic, known_integers
-from supple.frontends.onnx.values import reshaped, scalar, size_of
 from supple.ir.builder import Bindings
 from supple.ir.expr import Block, Call, Constant, Expr, GetItem, MatchCast, ShapeValue, Tuple, Var
 from supple.ir.limits import RANK
 from supple.ir.types import PrimType, ShapeType, TensorType, show_shape
-from supple.ir.values import cast, dtype_of, number, shape_of, tensor_type
+from supple.ir.values import cast, dtype_of, number, reshaped, scalar, shape_of, size_of, tensor_type
 from supple.ir.walk import operands, with_operands
 from supple.kernel.tensor import Relation, require
 from supple.nodes import Names, post_order

@@ -1,4 +1,4 @@
-"""Imports a model through `torch.export`, as one function whose weights are constants."""
+"""Imports a model through `torch.export`, as one function."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from supple.frontends.torch import ranges
 from supple.frontends.torch.attributes import Snapshot
 from supple.frontends.torch.exclusive import tracing_alone
 from supple.frontends.torch.function import FunctionBuilder, Input
-from supple.frontends.torch.functional import Functional
+from supple.frontends.torch.functional import Functional, identity
 from supple.frontends.torch.graphs import example_of
 from supple.frontends.torch.scalars import SYMBOLIC
 from supple.frontends.torch.signature import Argument, Rebuilders, arguments_of, describe_inputs, describe_outputs
 from supple.frontends.torch.tensors import memory_order, obstacle
 from supple.frontends.torch.tracing import signature_of, trace
 from supple.frontends.torch.variants import Variants
+from supple.frontends.torch.weights import Weights, passed_weights, with_weights
 from supple.frontends.torch.writes import initial_state, write_back
 from supple.ir.expr import Tuple
 from supple.ir.module import Module
@@ -30,24 +31,35 @@ Source = Callable[..., Any] | ExportedProgram
 
 
 def from_torch(
-    source: Source, args: Any = None, kwargs: Mapping[str, Any] | None = None, *, dynamic_shapes: Any = None
+    source: Source,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    weights: Weights = "constants",
 ) -> Module:
     """The module of an `nn.Module` or function with example arguments, or of an `ExportedProgram`.
 
-    Its function "main" is called as the model is. `dynamic_shapes` is as in `torch.export`. Weights are a snapshot.
+    Its function "main" is called as the model is. `dynamic_shapes` is as in `torch.export`. Weights are a snapshot,
+    or with `weights="arguments"` follow the model's own arguments, under their names in its `state_dict`.
     """
-    return import_model(source, args, kwargs, dynamic_shapes)[0]
+    return import_model(source, args, kwargs, dynamic_shapes, weights)[0]
 
 
 def import_model(
-    source: Source, args: Any = None, kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None
+    source: Source,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    weights: Weights = "constants",
 ) -> tuple[Module, Rebuilders]:
     """The module, and what rebuilds the classes in its result."""
+    passed = passed_weights(source, weights)
     if isinstance(source, ExportedProgram):
         if dynamic_shapes is not None:
             raise SuppleValueError("an ExportedProgram has its shapes already: pass dynamic_shapes to torch.export")
         with tracing_alone():
-            return _import(None, Functional(source), _recorded_arguments(source))
+            return _import(None, Functional(source), _recorded_arguments(source), passed)
     if not callable(source):
         raise SuppleTypeError(f"expected an nn.Module, a function or an ExportedProgram, got {type(source).__name__}")
     if args is None and kwargs is None:
@@ -61,7 +73,7 @@ def import_model(
     except TypeError as error:
         raise SuppleTypeError(f"the example arguments do not fit the model: {error}") from None
     with tracing_alone():
-        return _import(source, Functional(*trace(source, args, dict(kwargs or {}), dynamic_shapes)), arguments)
+        return _import(source, Functional(*trace(source, args, dict(kwargs or {}), dynamic_shapes)), arguments, passed)
 
 
 def export_program(model: Callable[..., Any], args: Any, kwargs: Any) -> ExportedProgram:
@@ -81,7 +93,10 @@ def _recorded_arguments(program: ExportedProgram) -> list[Argument]:
 
 
 def _import(
-    model: Callable[..., Any] | None, graph: Functional, arguments: Sequence[Argument]
+    model: Callable[..., Any] | None,
+    graph: Functional,
+    arguments: Sequence[Argument],
+    passed: Mapping[str, torch.Tensor],
 ) -> tuple[Module, Rebuilders]:
     given, call_spec = graph.arguments, graph.program.call_spec
     fixed = [baked(x.value) if isinstance(x := graph.specs[node].arg, ConstantArgument) else None for node in given]
@@ -96,17 +111,24 @@ def _import(
         if reason := obstacle(example) if isinstance(example, (torch.Tensor, *SYMBOLIC)) else "objects as arguments":
             raise UnsupportedError(f"{name}: Supple does not support {reason}")
     state = _state(model, graph)
-    inputs += tuple((name, "state", ("value", len(parameters) + at), False) for at, name in enumerate(state.values()))
+    written = {graph.sources[node] for node in state}
+    passed = {name: x for name, x in passed.items() if identity(x) not in written}
+    inputs = with_weights(inputs, list(passed), len(parameters))
+    first = len(parameters) + len(passed)
+    inputs += tuple((name, "state", ("value", at), False) for at, name in enumerate(state.values(), first))
 
-    flat = {given[place]: name for place, name in parameters} | {node: node.name for node in state}
-    described = [Input(name, example_of(node)) for node, name in flat.items()]
-    builder = FunctionBuilder(graph.tracer, described, ranges.size_names(graph.tracer))
+    flat = {graph.sources[given[place]]: Input(name, example_of(given[place])) for place, name in parameters}
+    flat |= {identity(x): Input(name.replace(".", "_"), x) for name, x in passed.items()}
+    flat |= {graph.sources[node]: Input(node.name, example_of(node)) for node in state}
+    builder = FunctionBuilder(graph.tracer, list(flat.values()), ranges.size_names(graph.tracer))
     attrs = ranges.bounds(builder, graph.program)
-    sources = dict(zip(map(graph.sources.get, flat), builder.values, strict=True))
+    sources = dict(zip(flat, builder.values, strict=True))
     results = Variants(model, graph, sources, attrs.get("tir_var_lower_bound", {})).values(builder.importer, graph)
     count = len(results) - len(graph.written)
     params = dict(zip(flat, builder.params, strict=True))
-    kernels = write_back(builder.importer.bindings, [params[node] for node in graph.written], results[count:])
+    kernels = write_back(
+        builder.importer.bindings, [params[graph.sources[node]] for node in graph.written], results[count:]
+    )
     outputs, rebuilders = describe_outputs(call_spec.out_spec, iter(graph.leaves()))
     result = results[0] if outputs[0] == "value" else Tuple(tuple(results[:count]))
     main = builder.finish(result, {"inputs": inputs, "outputs": outputs, **attrs})

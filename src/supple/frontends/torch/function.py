@@ -21,6 +21,7 @@ from supple.frontends.torch.tensors import inverse, obstacle
 from supple.ir.builder import Bindings
 from supple.ir.expr import Block, Call, Expr, Function, GetItem, If, MatchCast, Var
 from supple.ir.relations import symbols_in
+from supple.ir.tracing import with_kernels
 from supple.ir.types import PrimType, TensorType, forget_symbols
 from supple.ir.walk import is_pure, replace_vars
 from supple.nodes import Attrs, Names
@@ -86,7 +87,8 @@ class FunctionBuilder:
         visible = symbols_in(param.type for param in self.params)
         pure = all(is_pure(binding.value) for binding in items)
         result_type = forget_symbols(result.type, visible.__contains__)
-        return Function(tuple(self.params), Block(tuple(bindings), result), result_type, pure, attrs=Attrs(attrs))
+        body = Block(tuple(bindings), result)
+        return with_kernels(Function(tuple(self.params), body, result_type, pure, attrs=Attrs(attrs)))
 
 
 def owned(importer: Importer, values: Sequence[Any], orders: Sequence[tuple[int, ...] | None]) -> list[Expr]:

@@ -40,7 +40,7 @@ class Functional:
             if isinstance(x := tensors.get(spec.target or ""), torch.Tensor) and not obstacle(x, as_pairs=True)
         }
         """The model's parameters, buffers and other tensors."""
-        self.sources: dict[Node, Hashable] = {node: _identity(x) for node, x in self.held.items()}
+        self.sources: dict[Node, Hashable] = {node: identity(x) for node, x in self.held.items()}
         """What each input is, in any trace of the model: a tensor, or a place among the arguments."""
         self.sources |= {node: place for place, node in enumerate(self.arguments)}
 
@@ -77,7 +77,7 @@ class Functional:
                 raise UnsupportedError(f"the model writes to {name}, whose memory another of its tensors shares")
 
 
-def _identity(x: torch.Tensor) -> Hashable:
+def identity(x: torch.Tensor) -> Hashable:
     """Equal for tied weights."""
     return x.data_ptr() or id(x), x.dtype, x.shape, x.stride(), x.is_neg(), x.is_conj()
 

@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves
 from supple import arith, dtypes
 from supple.arith import Sym, Symbol
 from supple.errors import SuppleError
+from supple.frontends.registry import UserRule, user_rule
 from supple.frontends.torch import assertions, control_flow, random
 from supple.frontends.torch.complex_numbers import SAME_VALUE, complex_rule
 from supple.frontends.torch.convert import IGNORED, Context, Declined, converters_of
@@ -168,7 +169,8 @@ class Importer:
         example, args, kwargs = example_of(node), _on_storage(op, node, values), dict(node.kwargs)
         many = isinstance(example, tuple | list)
         failure: Exception = Declined()
-        for converter in converters_of(op):
+        own = user_rule(op._name, op._schema.name)
+        for converter in [partial(_by_rule, own)] if own else converters_of(op):
             try:
                 positional, keywords, examples = self._arguments(op, args, kwargs, values)
                 results = tuple(map(self._expected, example if many else [example]))
@@ -178,7 +180,7 @@ class Importer:
                 return self._results(node, _fields(result) if many else [result], used)
             except (Declined, SuppleError) as error:
                 failure = error
-        rule = rule_for(op)
+        rule = None if own else rule_for(op)
         if rule is None or op in self.decomposing:
             raise failure
         try:
@@ -300,6 +302,13 @@ class Importer:
         if not isinstance(example, torch.Tensor) or obstacle(example, as_pairs=True):
             return None
         return self.adopt(Var("unsupported", self.type_of(real_form(example))), example)
+
+
+def _by_rule(rule: UserRule, call: Context, *args: Any, **kwargs: Any) -> Any:
+    results = rule.results(call.emit, args, kwargs)
+    if len(results) != len(call.results):
+        raise Declined(f"{len(call.results)} results, where its rule gives {len(results)}")
+    return results if len(call.op._schema.returns) > 1 or "List" in str(call.op._schema.returns[0].type) else results[0]
 
 
 def _resolved_example(node: Node) -> Any:

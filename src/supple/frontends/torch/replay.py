@@ -25,6 +25,7 @@ from supple.frontends.torch.decompose import is_traced
 from supple.frontends.torch.questions import Questions, compare, contiguity
 from supple.frontends.torch.random import DRAWS
 from supple.frontends.torch.scalars import SYMBOLIC, expression
+from supple.frontends.torch.transforms import stop_at_transform
 from supple.runtime.structure import baked
 
 # What these give is no tensor, and does not depend on one's contents.
@@ -106,6 +107,7 @@ class _Mode(TorchFunctionMode):
         # `torch.cond` has Dynamo trace its branches, and this mode with them.
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        stop_at_transform()
         return (self._query if _name(func) in _QUERIES else self._call)(func, args, kwargs or {})
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -36,6 +36,7 @@ from supple.frontends.torch.state import (
     take_replacements,
     with_writes,
 )
+from supple.frontends.torch.transforms import Differentiates, through_plain_trace
 from supple.runtime.tensor import Tensor
 
 
@@ -50,6 +51,15 @@ def trace(
     model: Callable[..., Any], args: Any, kwargs: Any, dynamic_shapes: Any = None
 ) -> tuple[ExportedProgram, list[Assumption]]:
     """The program, and what it assumes beyond the guards in its shape environment."""
+    try:
+        return _trace(model, args, kwargs, dynamic_shapes, lambda model, args, kwargs: model(*args, **kwargs))
+    except Differentiates:
+        return _trace(model, args, kwargs, dynamic_shapes, through_plain_trace)
+
+
+def _trace(
+    model: Callable[..., Any], args: Any, kwargs: Any, dynamic_shapes: Any, call: Callable[..., Any]
+) -> tuple[ExportedProgram, list[Assumption]]:
     seen: set[int] = set()
 
     def distinct(x: Any) -> Any:
@@ -64,7 +74,7 @@ def trace(
     assumptions: list[Assumption] = []
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return _call(model, args, kwargs, assumptions)
+        return _call(model, args, kwargs, assumptions, call)
 
     forward.__signature__ = signature_of(model)  # type: ignore[attr-defined]
     root = torch.nn.Module()
@@ -90,7 +100,13 @@ def trace(
     return program, assumptions
 
 
-def _call(model: Callable[..., Any], args: Any, kwargs: dict[str, Any], assumptions: list[Assumption]) -> Any:
+def _call(
+    model: Callable[..., Any],
+    args: Any,
+    kwargs: dict[str, Any],
+    assumptions: list[Assumption],
+    call: Callable[..., Any],
+) -> Any:
     """Calls the model on the fake tensors of `torch.export`."""
     mode = TracingContext.get().fake_mode
     assert mode is not None and mode.shape_env is not None
@@ -102,7 +118,7 @@ def _call(model: Callable[..., Any], args: Any, kwargs: dict[str, Any], assumpti
 
     def run() -> Any:
         arguments.restore()
-        result = model(*args, **kwargs)
+        result = call(model, args, kwargs)
         check_arguments(arguments, result)
         return pack_objects(result)
 

@@ -47,6 +47,7 @@ class Code:
     kernels: int
     workspace_bytes: int | None
     explanation: Explanation
+    natives: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,7 @@ class _Writer:
                 for function in code.functions
             ],
             "overlapping": list(code.overlapping),
+            "natives": list(code.natives),
             "kernels": code.kernels,
             "workspace_bytes": code.workspace_bytes,
             "explanation": list(map(astuple, code.explanation.kernels)),
@@ -203,7 +205,7 @@ class _Reader:
                 "kernels": int(kernels),
                 "workspace_bytes": None | int() as workspace_bytes,
                 "explanation": list(explained),
-            }:
+            } if isinstance(natives := node.get("natives", []), list):
                 return Code(
                     _all(str, needs, "list of needs"),
                     tuple(map(_function, functions)),
@@ -213,6 +215,7 @@ class _Reader:
                     kernels,
                     workspace_bytes,
                     Explanation(tuple(map(_explained, explained))),
+                    _all(str, natives, "list of C functions"),
                 )
         raise _malformed("description of its code", node)
 

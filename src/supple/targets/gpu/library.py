@@ -17,7 +17,8 @@ from supple.ir.walk import map_bindings
 from supple.nodes import Names
 from supple.ops.calls import call_kernel
 from supple.ops.linear_algebra import linear, matmul
-from supple.passes.legalize_ops import define_kernel, tensor_operands
+from supple.passes.legalize_ops import define_kernel
+from supple.passes.naming_sizes import tensor_operands
 from supple.runtime.devices.code import Product
 from supple.runtime.devices.cublas import DTYPES
 from supple.target import Target

@@ -15,9 +15,8 @@ from supple.frontends.onnx.microsoft.fused import total
 from supple.frontends.onnx.operators.attention import by_head, heads_joined, visible
 from supple.frontends.onnx.operators.slicing import pieces
 from supple.frontends.onnx.scope import Scope, stretched
-from supple.frontends.onnx.values import along, moved, size_of
 from supple.ir.expr import Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import along, cast, dtype_of, moved, rank_of, shape_of, size_of
 
 _FILTER = -10000.0  # what a mask adds to a logit, by default
 

@@ -13,9 +13,8 @@ from supple.frontends.onnx.operators.convolution import convolution
 from supple.frontends.onnx.operators.linear_algebra import gemm, product
 from supple.frontends.onnx.operators.normalization import layer_norm, rms_norm
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import moved
 from supple.ir.expr import Expr
-from supple.ir.values import cast, rank_of, shape_of
+from supple.ir.values import cast, moved, rank_of, shape_of
 
 
 def total(scope: Scope, *terms: Expr | None) -> Expr:

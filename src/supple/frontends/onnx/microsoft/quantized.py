@@ -20,9 +20,8 @@ from supple.frontends.onnx.operators.quantization import (
     spread,
 )
 from supple.frontends.onnx.operators.recurrent import lstm
-from supple.frontends.onnx.values import moved, scalar
 from supple.ir.expr import Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import cast, dtype_of, moved, rank_of, scalar, shape_of
 
 
 def _quantized(x: Expr, scale: Expr, zero: Expr | None, like: Expr) -> Expr:

@@ -16,9 +16,8 @@ from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.hashing import places
 from supple.frontends.onnx.ml.scores import as_rows, chosen
 from supple.frontends.onnx.tensors import stored
-from supple.frontends.onnx.values import size_of
 from supple.ir.expr import Constant, Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import cast, dtype_of, rank_of, shape_of, size_of
 from supple.ops import validate
 
 _NORMS = {

@@ -13,9 +13,8 @@ from supple.frontends.onnx.branches import Outcome
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.scope import stretched
 from supple.frontends.onnx.tensors import dtype_for
-from supple.frontends.onnx.values import along, moved
 from supple.ir.expr import Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import along, cast, dtype_of, moved, rank_of, shape_of
 from supple.ops import validate
 
 

@@ -12,10 +12,10 @@ from supple.frontends.onnx.convert import Node, Subgraph, converts
 from supple.frontends.onnx.loops import TRUE, ChangingRankError, Iteration, Step, iterate
 from supple.frontends.onnx.packing import Form, common_form, flattened, is_sequence, restored
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import moved, require_count, scalar
 from supple.ir.expr import Constant, Expr, Var
-from supple.ir.values import dtype_of, rank_of, shape_of
+from supple.ir.values import dtype_of, moved, rank_of, scalar, shape_of
 from supple.ops import validate
+from supple.ops.validate import require_count
 
 _ZERO = Constant.snapshot(0, "int64")
 _ENDLESS = Constant.snapshot(dtypes.limits("int64")[1], "int64")

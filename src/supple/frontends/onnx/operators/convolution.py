@@ -8,9 +8,8 @@ from dataclasses import replace
 from supple import arith, dtypes, ops
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.operators.windows import Windows, shared_out
-from supple.frontends.onnx.values import along
 from supple.ir.expr import Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import along, cast, dtype_of, rank_of, shape_of
 
 
 def _biased(total: Expr, bias: Expr | None, dtype: str) -> Expr:

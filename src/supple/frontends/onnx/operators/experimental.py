@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from supple import ops
 from supple.frontends.onnx.convert import Node, extends
 from supple.frontends.onnx.operators.slicing import slice_
-from supple.frontends.onnx.values import along, require_count
 from supple.ir.expr import Constant, Expr
-from supple.ir.values import dtype_of, rank_of, shape_of
+from supple.ir.values import along, dtype_of, rank_of, shape_of
+from supple.ops.validate import require_count
 
 extends("DynamicSlice")(slice_)
 

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from supple import dtypes, ops
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.folding import known_integers
-from supple.frontends.onnx.values import along, reshaped, size_of
 from supple.ir.expr import Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import along, cast, dtype_of, rank_of, reshaped, shape_of, size_of
 from supple.ops import validate
 
 _REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")

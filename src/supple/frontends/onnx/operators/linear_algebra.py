@@ -9,9 +9,8 @@ from supple.errors import SuppleValueError
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.loops import TRUE, Iteration, iterate
 from supple.frontends.onnx.scope import Scope, stretched
-from supple.frontends.onnx.values import along, moved
 from supple.ir.expr import Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import along, cast, dtype_of, moved, rank_of, shape_of
 
 
 def product(scope: Scope, a: Expr, b: Expr) -> Expr:

@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 from supple import arith, dtypes, ops
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.operators.windows import Windows
-from supple.frontends.onnx.values import size_of
 from supple.ir.expr import Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import cast, dtype_of, rank_of, shape_of, size_of
 
 
 def _pool(name: str, x: Expr, kernel: Sequence[int], windows: Windows, ceil_mode: int, **options: object) -> Expr:

@@ -10,9 +10,8 @@ from supple.frontends.onnx.convert import Node, converts, extends
 from supple.frontends.onnx.operators.convolution import convolution
 from supple.frontends.onnx.operators.linear_algebra import product
 from supple.frontends.onnx.tensors import dtype_for
-from supple.frontends.onnx.values import along, scalar, size_of
 from supple.ir.expr import Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import along, cast, dtype_of, rank_of, scalar, shape_of, size_of
 from supple.ops import validate
 
 

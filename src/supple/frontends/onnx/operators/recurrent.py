@@ -12,11 +12,11 @@ from supple.arith import Dim
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.operators.activations import activation
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import along, moved, require_count
 from supple.frontends.recurrence import Direction, recur
 from supple.ir.expr import Constant, Expr
-from supple.ir.values import cast, dtype_of, shape_of
+from supple.ir.values import along, cast, dtype_of, moved, shape_of
 from supple.ops import validate
+from supple.ops.validate import require_count
 
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 

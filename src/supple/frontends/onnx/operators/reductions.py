@@ -9,9 +9,8 @@ from supple.arith import Dim
 from supple.frontends.onnx.axes import axis_count, with_axes
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.scope import Integers, Scope
-from supple.frontends.onnx.values import along
 from supple.ir.expr import Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import along, cast, dtype_of, rank_of, shape_of
 from supple.ops import validate
 
 _Rule = Callable[[Expr, Sequence[int], bool], Expr]

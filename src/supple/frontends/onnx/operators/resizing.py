@@ -17,10 +17,11 @@ from supple.arith import Dim
 from supple.errors import SuppleValueError
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import along, require_count, reshaped, size_of
 from supple.ir.expr import Constant, Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import along, cast, dtype_of, rank_of, reshaped, shape_of, size_of
 from supple.ops import validate
+from supple.ops.composites.sampling import filter_weight
+from supple.ops.validate import require_count
 
 _TIE = 1e-6  # a coordinate this close to the middle between two pixels counts as lying there
 
@@ -82,15 +83,6 @@ class _Axis:
                 offset, at, scale = (cast(x, "float64") for x in (offset, at, self.scale))
                 return cast(offset + (at + 0.5) / scale - 0.5, dtype_of(self.scale))
         return ops.subtract(middle, 0.5) if transform == "half_pixel" else middle
-
-
-def filter_weight(mode: str, distance: Expr, alpha: float) -> Expr:
-    """The weight of a tap at a `distance` that is not negative."""
-    if mode == "linear":
-        return ops.maximum(1 - distance, 0)
-    near = (distance * (alpha + 2) - (alpha + 3)) * distance * distance + 1
-    far = ((distance - 5) * distance + 8) * distance * alpha - 4 * alpha
-    return ops.where(distance < 1, near, ops.where(distance < 2, far, 0))
 
 
 @dataclass(frozen=True)

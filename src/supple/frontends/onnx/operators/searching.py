@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
-from supple import arith, ops
+from supple import ops
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.loops import TRUE, Iteration, iterate
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import moved, reshaped, scalar, size_of
 from supple.ir.expr import Expr
-from supple.ir.values import cast, rank_of, shape_of
-from supple.ops import validate
-
-
-def _coordinates(scope: Scope, x: Expr) -> Expr:
-    """A row for each element that is not zero."""
-    chosen = scope.bind(cast(x, "bool"))
-    return ops.nonzero_static(chosen, scope.size(ops.sum(cast(chosen, "int64"))))
+from supple.ir.values import shape_of
+from supple.ops.composites.selection import coordinates, distinct, surviving_boxes
 
 
 @converts("NonZero")
 def nonzero(node: Node, x: Expr) -> Expr:
-    return ops.permute_dims(_coordinates(node.scope, x))
+    return ops.permute_dims(coordinates(node.scope, x))
 
 
 @converts("Compress")
 def compress(node: Node, x: Expr, condition: Expr, *, axis: int | None = None) -> Expr:
-    return ops.take(x, ops.flatten(_coordinates(node.scope, ops.flatten(condition))), axis)
+    return ops.take(x, ops.flatten(coordinates(node.scope, ops.flatten(condition))), axis)
 
 
 @converts("TopK")
@@ -51,23 +45,7 @@ def _sorted_rows(scope: Scope, rows: Expr) -> Expr:
 
 @converts("Unique")
 def unique(node: Node, x: Expr, *, axis: int | None = None, sorted: int = 1) -> list[Expr]:
-    scope = node.scope
-    x, at = (ops.flatten(x), 0) if axis is None else (x, validate.axis(axis, rank_of(x)))
-    count, *others = shape_of(moved(x, at, 0))
-    rows = scope.bind(reshaped(moved(x, at, 0), (count, arith.product(others))))
-    order, ranks = _sorted_rows(scope, rows), ops.arange(count)
-    current, previous = (ops.take(rows, ops.take(order, ranks - back), 0) for back in (0, 1))
-    same = ops.logical_or(ops.equal(current, previous), ops.logical_and(ops.isnan(current), ops.isnan(previous)))
-    is_first = ops.logical_or(ops.logical_not(ops.all(same, 1)), ops.equal(ranks, 0))
-    starts = ops.flatten(_coordinates(scope, is_first))
-    ends = ops.narrow(ops.concat([starts, ops.full((1,), count, "int64")]), 0, 1, size_of(starts))
-    firsts, counts = ops.take(order, starts), ends - starts
-    groups = ops.scatter_elements(ranks, order, ops.cumsum(cast(is_first, "int64"), 0) - 1)
-    if not sorted:
-        by_appearance = ops.argsort(firsts, dtype="int64")
-        firsts, counts = ops.take(firsts, by_appearance), ops.take(counts, by_appearance)
-        groups = ops.take(ops.argsort(by_appearance, dtype="int64"), groups)
-    return [ops.take(x, firsts, at), firsts, groups, counts]
+    return distinct(node.scope, x, axis, bool(sorted), partial(_sorted_rows, node.scope))
 
 
 @converts("NonMaxSuppression")
@@ -81,16 +59,9 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Expr:
-    first, second = (ops.narrow(boxes, -1, start, 2) for start in (0, 2))
-    node.scope.check(shape_of(boxes)[-1], "==", 4, "NonMaxSuppression: a box has 4 coordinates")
     if center_point_box:
-        first, second = first - second / 2, first + second / 2
-    corners = ops.concat([ops.minimum(first, second), ops.maximum(first, second)], -1)
-    order = ops.argsort(scores, descending=True, dtype="int64")
-    is_eligible = ops.ones(shape_of(scores), "bool") if least_score is None else scores > scalar(least_score)
-    limit = ops.zeros((), "int64") if most is None else scalar(most)
-    kept = ops.image.suppress_overlaps(
-        corners, order, is_eligible, limit, ops.zeros(()) if overlap is None else scalar(overlap)
-    )
-    found = node.scope.bind(_coordinates(node.scope, kept))
-    return ops.concat([ops.narrow(found, 1, 0, 2), ops.expand_dims(ops.gather_nd(order, found), 1)], 1)
+        node.scope.check(shape_of(boxes)[-1], "==", 4, "a box has 4 coordinates")
+        middles, sizes = (ops.narrow(boxes, -1, start, 2) for start in (0, 2))
+        boxes = ops.concat([middles - sizes / 2, middles + sizes / 2], -1)
+    most, overlap = ops.zeros((), "int64") if most is None else most, ops.zeros(()) if overlap is None else overlap
+    return surviving_boxes(node.scope, boxes, scores, most, overlap, least_score)

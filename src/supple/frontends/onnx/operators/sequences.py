@@ -12,10 +12,9 @@ from supple.frontends.onnx.folding import holding, known_integers
 from supple.frontends.onnx.operators.slicing import pieces
 from supple.frontends.onnx.packing import Form, Packed, common_form, packed, packed_parts
 from supple.frontends.onnx.scope import Scope
-from supple.frontends.onnx.values import moved, size_of
 from supple.ir.expr import Constant, Expr, Tuple
 from supple.ir.limits import ITEMS, RANK
-from supple.ir.values import cast, rank_of, shape_of
+from supple.ir.values import cast, moved, rank_of, shape_of, size_of
 from supple.ops import validate
 from supple.ops.slicing import wrapped
 

@@ -14,11 +14,11 @@ from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.folding import holding, known_integers
 from supple.frontends.onnx.scope import Integers, Scope, stretched
 from supple.frontends.onnx.tensors import dtype_for
-from supple.frontends.onnx.values import require_count, reshaped, scalar, size_of
 from supple.ir.expr import Constant, Expr
 from supple.ir.types import show_shape
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import cast, dtype_of, rank_of, reshaped, scalar, shape_of, size_of
 from supple.ops import validate
+from supple.ops.validate import require_count
 
 
 @converts("Constant")

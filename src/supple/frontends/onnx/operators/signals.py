@@ -11,9 +11,8 @@ from supple.frontends.onnx.axes import with_axes
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.scope import Scope
 from supple.frontends.onnx.tensors import dtype_for
-from supple.frontends.onnx.values import along, moved, scalar, size_of
 from supple.ir.expr import Expr
-from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ir.values import along, cast, dtype_of, moved, rank_of, scalar, shape_of, size_of
 
 
 def _transformed(x: Expr, length: Dim, inverse: bool, onesided: bool) -> Expr:

@@ -11,11 +11,11 @@ from supple.frontends.onnx.axes import with_axes
 from supple.frontends.onnx.convert import Node, converts
 from supple.frontends.onnx.folding import known_integers
 from supple.frontends.onnx.scope import Integers, Scope
-from supple.frontends.onnx.values import require_count
 from supple.ir.expr import Expr
 from supple.ir.values import cast, dtype_of, rank_of, shape_of
 from supple.ops import validate
 from supple.ops.slicing import clamped
+from supple.ops.validate import require_count
 
 _FAR = 1 << 48  # beyond the end of any axis, and safe to compute with
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}

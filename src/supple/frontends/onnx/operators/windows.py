@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from supple import arith
 from supple.arith import Dim
 from supple.errors import UnsupportedError
-from supple.frontends.onnx.values import require_count
 from supple.ir.expr import OPERATORS, Expr
 from supple.ops import validate
 from supple.ops.layouts import SPATIAL_AXES
+from supple.ops.validate import require_count
 
 
 @dataclass(frozen=True)

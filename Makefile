@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz fuzz-programs check-aarch64 check-install
-.PHONY: bench-accelerate bench-serve check-ray
+.PHONY: bench-accelerate bench-serve check-ray check-gradients check-tvm
 .PHONY: bench-onnx bench-quantized bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest check-families emulators
 
 demo: $(VENV)/.llm
@@ -72,6 +72,15 @@ conformance: $(VENV)/.dev
 
 check-families: $(VENV)/.llm
 	$(BIN)/python conformance/language_models.py $(ARGS)
+
+check-gradients: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto -m long tests/passes/test_gradient_rules.py
+
+# With a later apache-tvm-ffi, this TVM crashes as it prints its constants.
+check-tvm: $(VENV)/.dev
+	test -d build/tvm || $(PIP) --no-deps --target build/tvm "apache-tvm==0.27.*" "apache-tvm-ffi==0.1.14.*"
+	PYTHONPATH=build/tvm $(BIN)/python -m conformance.tvm_scripts $(ARGS)
+	PYTHONPATH=build/tvm $(BIN)/python -m conformance.tvm_scripts --onnx $(ARGS)
 
 check-ray: $(VENV)/.ray
 	$(BIN)/python tools/check_ray.py

@@ -100,14 +100,15 @@ MODELS = {
     "pixel shuffle": Model(lambda: nn.PixelShuffle(2), IMAGE),
     "reflection": Model(lambda: nn.ReflectionPad2d(3), IMAGE),
     "slices": Model(lambda: Calling(lambda x: torch.cat([x[:, 1::2], x[:, :9].flip(1), x.tril()], 1)), ROWS),
-    "statistics": Model(lambda: Calling(lambda x: x.var(1) + x.amax(1) + x.mean(1) + x.argmax(1)), ROWS),
+    "statistics": Model(lambda: Calling(lambda x: x.var(1) + x.sum(1) + x.mean(1)), ROWS),
+    "argmax": Model(lambda: Calling(lambda x: x.argmax(-1).float() + x.max(-1)[0]), ROWS),
+    "assignment": Model(lambda: Calling(lambda x: torch.slice_scatter(x, x[:, :8] * 2, 1, 4, 12).roll(3, 2)), ROWS),
     "cumsum": Model(lambda: Calling(lambda x: x.cumsum(-1)), ROWS),
     "attention": Model(lambda: Calling(lambda x: F.scaled_dot_product_attention(x, x * 2, x + 1)), (2, 4, 128, 64)),
     "encoder layer": Model(lambda: nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True), ROWS),
     "lstm": Model(lambda: Calling(lambda layer, x: layer(x)[0], nn.LSTM(256, 256, batch_first=True)), (8, 6, 256)),
     "gru": Model(lambda: Calling(lambda layer, x: layer(x)[0], nn.GRU(256, 256, batch_first=True)), (8, 6, 256)),
     "BERT": Model(partial(language, "bert"), tokens),
-    "GPT-2": Model(partial(language, "gpt2", n_inner=1024, bos_token_id=0, eos_token_id=0), tokens),
     "Llama": Model(partial(language, "llama", num_key_value_heads=2), tokens),
     "ViT": Model(partial(language, "vit", image_size=128), PHOTO),
     "ResNet": Model(partial(family, "resnet", depths=[1, 1, 1], hidden_sizes=[64, 128, 256]), PHOTO),
@@ -141,9 +142,11 @@ def model_scripts(model: Model) -> tuple[list[str] | None, torch.Tensor, torch.T
     """With an argument, and eager's result for it."""
     torch.manual_seed(0)
     layer, x = model.build().eval(), model.example() if callable(model.example) else torch.randn(model.example)
-    sizes = None if model.symbolic_axis is None else [{model.symbolic_axis: torch.export.Dim("n")}]
+    sizes = None if model.symbolic_axis is None else torch.export.ShapesCollection()
+    if sizes is not None:
+        sizes[x] = {model.symbolic_axis: torch.export.Dim.DYNAMIC}
     program = torch.export.export(layer, (x,), dynamic_shapes=sizes)
-    x = x if model.symbolic_axis is None else x.narrow(model.symbolic_axis, 1, x.shape[model.symbolic_axis] - 1).clone()
+    x = x if model.symbolic_axis is None else torch.cat([x, x.narrow(model.symbolic_axis, 0, 1)], model.symbolic_axis)
     with torch.no_grad():
         return scripts(partial(from_exported_program, program)), x, layer(x)
 

@@ -81,3 +81,18 @@ def to_numpy(dtype: str) -> np.dtype[Any]:
     if dtype == "bfloat16":
         import_module("ml_dtypes")  # teaches NumPy the name
     return np.dtype(dtype)
+
+
+_HIGHEST = {
+    "float16": "0x1.ffcp15",
+    "bfloat16": "0x1.fep127",
+    "float32": "0x1.fffffep127",
+    "float64": "0x1.fffffffffffffp1023",
+}
+
+
+def finite_limits(dtype: str) -> tuple[int | float, int | float]:
+    if not is_float(dtype):
+        return limits(dtype)
+    highest = float.fromhex(_HIGHEST[dtype])
+    return -highest, highest

@@ -25,10 +25,12 @@ def check(module, reference, *args, wrt=("x", "w"), **options):
 
 
 PROGRAM = """
+ROW = R.Tensor(("k",), "float64")
+
 @I.ir_module
 class Module:
     @R.function(private=True)
-    def power(x: R.Tensor(("k",), "float64"), w: R.Tensor(("k",), "float64"), n: R.Tensor((), "int64")) -> R.Tensor(("k",), "float64"):
+    def power(x: ROW, w: ROW, n: R.Tensor((), "int64")) -> ROW:
         if n == 0:
             return x
         return R.tanh(Module.power(x, w, n - 1)) * w
@@ -69,7 +71,7 @@ def test_a_kernel_that_a_person_wrote():
     @I.ir_module
     class Module:
         @T.prim_func
-        def correlate(x: T.Buffer(("n",), "float64"), w: T.Buffer((2,), "float64"), out: T.Buffer(("n - 1",), "float64")):
+        def correlate(x: T.Buffer(("n",), "float64"), w: T.Buffer(2, "float64"), out: T.Buffer("n - 1", "float64")):
             n = T.int64()
             for i in range(n - 1):
                 out[i] = 0.0

@@ -9,12 +9,12 @@ from torch.utils._pytree import tree_leaves
 import supple
 from supple import ops
 from supple.ir.types import TupleType
+from supple.kernel.scalar import UNARY_MATH
 from supple.ops.define import fields_of
 from supple.script import R
-from supple.kernel.scalar import UNARY_MATH
-from tests.ops.test_elementwise import each
 from tests.ops import test_elementwise, test_images, test_indexing, test_products, test_reductions, test_shapes
 from tests.ops.table import SIZES, Input, all_pairs, given, integers, module_of, normal, row
+from tests.ops.test_elementwise import each
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 TABLES = (test_elementwise, test_images, test_indexing, test_products, test_reductions, test_shapes)

@@ -11,20 +11,21 @@ import supple
 from supple.runtime import libraries, registry
 from supple.script import R
 
-SOURCE = """
+HEADER = """
 #include <stdint.h>
 typedef struct {
     void *data; int32_t device_type, device_id, ndim; uint8_t code, bits; uint16_t lanes;
     int64_t *shape, *strides; uint64_t byte_offset;
 } DLTensor;
-
+"""
+SOURCE = """
 int scale_rows(DLTensor *x, double by, int64_t extra, DLTensor *out, DLTensor *facts) {
     if (by < 0) return -7;
     for (int64_t i = 0; i < x->shape[0]; i++)
         for (int64_t j = 0; j < x->shape[1]; j++)
             ((float *)out->data)[i * out->strides[0] + j] = ((float *)x->data)[i * x->strides[0] + j] * by + extra;
-    int64_t known[] = {x->device_type, x->device_id, x->ndim, x->code, x->bits, x->lanes, x->strides[1], x->byte_offset};
-    for (int i = 0; i < 8; i++) ((int64_t *)facts->data)[i] = known[i];
+    int64_t own[] = {x->device_type, x->device_id, x->ndim, x->code, x->bits, x->lanes, x->strides[1], x->byte_offset};
+    for (int i = 0; i < 8; i++) ((int64_t *)facts->data)[i] = own[i];
     return 0;
 }
 """
@@ -36,7 +37,7 @@ def library(tmp_path_factory):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     path = tmp_path_factory.mktemp("with space") / "rows.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=SOURCE, text=True, check=True)
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=HEADER + SOURCE, text=True, check=True)
     return path
 
 

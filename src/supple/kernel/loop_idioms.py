@@ -1,18 +1,19 @@
-"""The spellings that `kernel.recognize` understands: conditional stores, `T.init`, and updates of an accumulator."""
+"""The spellings that `kernel.recognize` understands: conditional stores, `T.init`, accumulators and searches."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import reduce
 from typing import TypeAlias
 
 from supple import dtypes
-from supple.arith import Symbol
+from supple.arith import Dim, Symbol
 from supple.kernel.bounds import is_safe
 from supple.kernel.expr import Apply, Buffer, Const, Expr, Index, Load, Reduce, Reduction, Var
-from supple.kernel.scalar import apply, select
-from supple.kernel.stmt import Body, If, Let, Store
-from supple.kernel.walk import loads, replace_nodes, subexpressions
+from supple.kernel.scalar import apply, as_expr, cast, const, if_then_else, select
+from supple.kernel.stmt import Body, For, If, Let, Stmt, Store
+from supple.kernel.walk import loads, replace_nodes, subexpressions, symbols_in
 
 Assignments: TypeAlias = dict[Buffer, tuple[tuple[Expr, ...], Expr]]
 
@@ -56,6 +57,27 @@ def _either(condition: Expr, then: Assignments | None, otherwise: Assignments | 
     return merged
 
 
+def guarded(body: Body, axis: Symbol, steps: Dim) -> Body:
+    """A body that has an effect only in the first `steps` of the loop `axis`, of which there is at least one.
+
+    Each store gets the condition for itself, so that a `T.init` beside it is still seen as one.
+    """
+
+    def one(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, For):
+            return replace(stmt, body=guarded(stmt.body, axis, steps))
+        is_first = (
+            isinstance(stmt, If)
+            and not stmt.otherwise
+            and axis in (first_iteration_of(stmt.condition, stmt.condition.symbols) or ())
+        )
+        if isinstance(stmt, Let) and is_safe(stmt.value):
+            return stmt
+        return stmt if is_first else If(as_expr(axis) < steps, (stmt,))
+
+    return tuple(map(one, body))
+
+
 def first_iteration_of(condition: Expr, loops: Collection[Symbol]) -> list[Symbol] | None:
     """The loops that `condition` asks to be at 0, if that is all that it asks."""
     match condition:
@@ -64,6 +86,37 @@ def first_iteration_of(condition: Expr, loops: Collection[Symbol]) -> list[Symbo
         case Apply("and", (first, second)) | Apply("if_then_else", (first, second, Const(False))):
             left, right = first_iteration_of(first, loops), first_iteration_of(second, loops)
             return left and right and left + right
+    return None
+
+
+def search(body: Body, axis: Symbol) -> Body | None:
+    """The stores that replace a whole loop, if it keeps the first extreme and its position side by side, as TVM does.
+
+    As in the operators, a NaN then counts as the extreme.
+    """
+    match body:
+        case (If(first, starts, ()), Let(_, chosen), Let(_, kept), Store() as where, Store() as best) if (
+            first_iteration_of(first, [axis])
+        ):
+            position, extreme = Load(where.buffer, where.indices), Load(best.buffer, best.indices)
+        case _:
+            return None
+    if (where.value, best.value) != (body[1].name, body[2].name) or axis in symbols_in(position, extreme):  # type: ignore[union-attr]
+        return None
+    term = kept.operands[-1] if kept.operands else kept
+    if term.dtype != extreme.dtype or {where.buffer, best.buffer} & {x.buffer for x in loads(term)}:
+        return None
+    step, is_tied = cast(axis, position.dtype), apply("eq", extreme, term)
+    lowest, highest = (const(x, term.dtype) for x in dtypes.finite_limits(term.dtype))
+    for op, stays, start in (("max", extreme > term, lowest), ("min", extreme < term, highest)):
+        is_earlier = if_then_else(is_tied, cast(position, "int64") < axis, False)
+        if (
+            kept is select(stays, extreme, term)
+            and chosen is select(if_then_else(stays, True, is_earlier), position, step)
+            and starts == (replace(where, value=const(-1, position.dtype)), replace(best, value=start))
+        ):
+            found, peak = (Reduce(name, (axis,), (term,)) for name in (f"arg{op}", op))  # type: ignore[arg-type]
+            return replace(where, value=cast(found, position.dtype)), replace(best, value=peak)
     return None
 
 

@@ -11,6 +11,8 @@ reduction gives the value of its `T.init`, where the loops would leave the eleme
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -21,7 +23,7 @@ from supple.arith import Dim, Symbol
 from supple.kernel.bounds import is_safe
 from supple.kernel.cost import is_cheap
 from supple.kernel.expr import Buffer, Expr, Load, Reduce, Storage, Var
-from supple.kernel.loop_idioms import accumulation, assignments, first_iteration_of
+from supple.kernel.loop_idioms import accumulation, assignments, first_iteration_of, guarded, search
 from supple.kernel.placement import Placement
 from supple.kernel.scalar import apply, as_expr, cast, constant_value, if_then_else, indices
 from supple.kernel.stmt import Allocate, Body, For, If, Kernel, Let, Stage, Stmt, Store
@@ -42,6 +44,7 @@ from supple.kernel.walk import (
 from supple.nodes import Names, post_order
 
 _Element: TypeAlias = tuple[Storage, tuple[Dim, ...]]
+_MOST_LENGTHS = 1 << 12
 
 
 class _NotStagesError(Exception):
@@ -173,7 +176,13 @@ class _Recognizer:
     def _statement(self, stmt: Stmt) -> None:
         match stmt:
             case For(index, body):
-                self._loop(index, body)
+                is_plain = (
+                    index.start == 0 and isinstance(index.extent, int | Symbol) and index.extent not in self.symbols
+                )
+                if is_plain and (stores := search(body, index)):
+                    self._body(stores)
+                else:
+                    self._loop(index, body)
             case Stage(buffer, axes, index, value):
                 nest: Stmt = Store(buffer, index, value)
                 self._statement(reduce(lambda inner, axis: For(axis, (inner,)), reversed(axes), nest))
@@ -192,7 +201,11 @@ class _Recognizer:
 
     def _loop(self, index: Symbol, body: Body) -> None:
         start, extent = (arith.substitute(x, self.symbols) for x in (index.start or 0, index.extent))
-        if arith.prove_le(extent, 0) or not arith.symbols(extent).isdisjoint(self.running):
+        if not arith.symbols(extent).isdisjoint(self.running):
+            longest = Symbol(index.name, 0, _longest(extent))
+            renamed = substitute_body(body, {index: (index.start or 0) + longest})
+            return self._loop(longest, guarded(renamed, longest, index.extent))
+        if arith.prove_le(extent, 0):
             raise _NotStagesError
         outer = self.symbols
         if extent == 1:
@@ -343,6 +356,20 @@ class _Recognizer:
         return (
             version.value if isinstance(version.value, Expr) and (is_present or _is_constant(version.value)) else load
         )
+
+
+def _longest(extent: Dim) -> int:
+    """The most steps of a loop whose length follows from loops of fixed lengths around it, and is never 0."""
+    around = arith.symbols_of([extent])
+    sizes = [size for x in around if isinstance(size := x.stop, int) and x.start == 0]
+    if len(sizes) < len(around) or math.prod(sizes) > _MOST_LENGTHS:
+        raise _NotStagesError
+    lengths = [
+        arith.evaluate(extent, dict(zip(around, at, strict=True))) for at in itertools.product(*map(range, sizes))
+    ]
+    if min(lengths) < 1:
+        raise _NotStagesError
+    return int(max(lengths))
 
 
 def _is_constant(value: Expr) -> bool:

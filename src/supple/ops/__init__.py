@@ -59,6 +59,7 @@ class _Namespace:
 
 nn = _Namespace("nn.")
 image = _Namespace("image.")
+vision = _Namespace("vision.")
 
 # Not a `def`: within a cycle of imports, mypy reads those only after the top-level uses of `ops.add` that need them.
 __getattr__: Callable[[str], Callable[..., Call]] = _Namespace("").__getattr__

@@ -28,8 +28,9 @@ class Scan:
 
     @property
     def identity(self) -> Expr:
-        """What an accumulator starts from, in the accumulator's dtype."""
-        return const(int(self.op == "mul"), "float64" if self.dtype == "float32" else dtypes.widened(self.dtype))
+        """What an accumulator starts from, in the accumulator's dtype. Bools are counted."""
+        wide = {"float32": "float64", "bool": "int64"}.get(self.dtype) or dtypes.widened(self.dtype)
+        return const(int(self.op == "mul"), wide)
 
     def step(self, loops: Loops, total: Load, source: Buffer, result: Buffer, offset: Operand) -> None:
         """Takes the element at `offset` into `total`, which is an element of a scratch buffer."""
@@ -50,7 +51,7 @@ class Scan:
 
 def _scan(op: str, data: Tensor, axis: int | None, dtype: str | None, exclusive: bool) -> Tensor:
     lines = Lines.along(data.shape, None if axis is None else validate.axis(axis, data.ndim))
-    dtype = validate.NUMERIC.check(dtypes.canonical(dtype or data.dtype), "results")
+    dtype = dtypes.canonical(dtype or data.dtype)
     shape = (data.size,) if axis is None else data.shape
     return procedure([data], [(shape, dtype)], Scan(op, lines, dtype, bool(exclusive)))[0]
 

@@ -15,6 +15,7 @@ from supple.kernel.bounds import check_bounds
 from supple.kernel.expr import Buffer, Storage
 from supple.kernel.recognize import as_stages
 from supple.kernel.stmt import Allocate, Kernel, Stage
+from supple.kernel.tidy import tidied
 from supple.kernel.walk import reductions, substitute_body
 from supple.nodes import lazy
 from supple.ops.calls import call_tir, call_tir_inplace, output_types
@@ -86,7 +87,7 @@ def _instance(kernel: Kernel, inputs: int, types: tuple[TensorType, ...], sizes:
         staged = None if "when_disjoint" in kernel.attrs else as_stages(kernel)
         if staged is None:
             return None
-        kernel = check_bounds(staged)
+        kernel = tidied(check_bounds(staged))
     scalars = [param for param in kernel.params if not isinstance(param, Buffer)]
     if len(kernel.buffers) != len(types) or len(scalars) != len(sizes):
         return None

@@ -7,8 +7,6 @@ from functools import partial, reduce
 from keyword import iskeyword
 from typing import Any, get_args
 
-import numpy as np
-
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
 from supple.errors import SuppleTypeError, SuppleValueError, UnsupportedError
@@ -304,11 +302,7 @@ def _reinterpret(dtype: Any, value: Any) -> Any:
 
 def _extreme(side: int, dtype: Any) -> Any:
     """The lowest or the highest finite value."""
-    name = as_dtype(dtype)
-    if not dtypes.is_float(name):
-        return unwrapped(scalar.const(dtypes.limits(name)[side], name))
-    highest = float.fromhex("0x1.fep127") if name == "bfloat16" else float(np.finfo(name).max)
-    return scalar.const(highest if side else -highest, name)
+    return unwrapped(scalar.const(dtypes.finite_limits(as_dtype(dtype))[side], as_dtype(dtype)))
 
 
 T_MEMBERS.form("min_value")(partial(_extreme, 0))
@@ -344,10 +338,10 @@ for _name, _operation in {**{name: name for name in scalar.OPERATIONS if not isk
 
 
 @T_MEMBERS.form("Div")
-def _divide(a: Any, b: Any) -> Any:
+def _divide(*operands: Any, dtype: Any = None) -> Any:
     """The quotient of integers is rounded towards zero."""
-    is_float = any(dtypes.is_float(as_scalar(x).dtype) for x in (a, b))
-    return operation("div" if is_float else "truncdiv", a, b)
+    is_float = any(dtypes.is_float(as_scalar(x).dtype) for x in operands)
+    return operation("div" if is_float else "truncdiv", *operands)
 
 
 @T_MEMBERS.form("exp10")

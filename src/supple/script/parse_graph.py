@@ -38,7 +38,7 @@ from supple.ir.expr import (
     as_expr,
 )
 from supple.ir.relations import assumed, block_type, if_type, is_subtype, meet, require_compatible, symbols_in
-from supple.ir.types import FuncType, ObjectType, PrimType, ShapeType, TupleType, Type, forget_symbols
+from supple.ir.types import FuncType, ObjectType, PrimType, ShapeType, TensorType, TupleType, Type, forget_symbols
 from supple.ir.verify import require_condition
 from supple.ir.walk import used_vars
 from supple.nodes import Attrs, Names, lazy
@@ -177,9 +177,13 @@ class GraphParser:
                     self._assign(target, value)
             case ast.AnnAssign(ast.Name(name), annotation, None):
                 self._announced[name] = self._annotation(annotation)
+            case ast.AnnAssign(target, annotation, ast.expr() as node) if last_name(annotation) == "Any":
+                self._assign(target, evaluator.evaluate(node))  # TVM gives even a literal this type
             case ast.AnnAssign(ast.Name(name), annotation, ast.expr() as node):
-                value = as_expr(evaluator.evaluate(node))
-                evaluator.names[name] = self._bind(name, value, self._annotation(annotation))
+                value, stated = as_expr(evaluator.evaluate(node)), self._annotation(annotation)
+                # A comparison of sizes is computed as a tensor.
+                is_comparison = stated == PrimType("bool") and value.type == TensorType((), "bool")
+                evaluator.names[name] = self._bind(name, value, None if is_comparison else stated)
             case ast.AugAssign(ast.Name() as target, sign, node):
                 self._assign(target, evaluator.apply(sign, evaluator.evaluate(target), evaluator.evaluate(node)))
             case ast.Expr(node):

@@ -29,7 +29,17 @@ MODELS = {
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
     "gpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
 }
-ALL_ROWS = ["minilm:1x128", "minilm:1x16", "bert:1x128", "resnet:1x3x224x224", "vit:1x3x224x224", "gpt2:1x128"]
+# The default configuration of each is the published one. Their weights are random, and normalise a random image.
+CONFIGURED = {
+    "mobilenet": ("mobilenet_v2", "AutoModelForImageClassification"),
+    "swin": ("swin", "AutoModelForImageClassification"),
+    "segformer": ("segformer", "AutoModel"),
+    "convnext": ("convnext", "AutoModelForImageClassification"),
+}
+ALL_ROWS = [
+    *("minilm:1x128", "minilm:1x16", "bert:1x128", "resnet:1x3x224x224", "vit:1x3x224x224", "gpt2:1x128"),
+    *("mobilenet:1x3x224x224", "swin:1x3x224x224", "segformer:1x3x512x512"),
+]
 TOLERANCE = 1e-4
 PAUSE = 0.25  # seconds in which one engine's workers stop spinning before the next engine's turn
 TURN = 0.3  # seconds
@@ -95,8 +105,15 @@ def take_turns(entries: dict[str, Entry], inputs: Inputs, rounds: int) -> None:
 def load(row: str) -> tuple[torch.nn.Module, tuple[int, ...]]:
     """The model and the input shape that a row such as "bert:4x64" names. Any other key is a name on the hub."""
     key, _, sizes = row.partition(":")
-    name, loader = MODELS.get(key, (key, "AutoModel"))
-    return FirstOutput(getattr(transformers, loader).from_pretrained(name)).eval(), tuple(map(int, sizes.split("x")))
+    shape = tuple(map(int, sizes.split("x")))
+    if key not in CONFIGURED:
+        name, loader = MODELS.get(key, (key, "AutoModel"))
+        return FirstOutput(getattr(transformers, loader).from_pretrained(name)).eval(), shape
+    torch.manual_seed(0)
+    kind, loader = CONFIGURED[key]
+    model = FirstOutput(getattr(transformers, loader).from_config(transformers.AutoConfig.for_model(kind)))
+    torch.optim.swa_utils.update_bn([torch.randn(2, *shape[1:])], model)
+    return model.eval(), shape
 
 
 def measure(row: str, engines: list[str], rounds: int) -> dict[str, float]:

@@ -28,6 +28,7 @@ from supple.kernel.walk import (
 )
 
 _MOST_UNROLLED_VECTORS = 4  # few enough to cost little code, and so many can stay in registers
+_ROOMY_LANES = 16  # CPUs with such vectors have registers for four chains
 _LONG_CHAIN = 5
 _LONG_CHAIN_OPERATIONS = frozenset(UNARY_MATH)
 _OPERATION = {arith.FloorDiv: "floordiv", arith.Mod: "floormod", arith.Min: "min", arith.Max: "max"}
@@ -109,7 +110,7 @@ def _vector_loop(index: Symbol, body: Body, lanes: int) -> Body:
 
 
 def _widths(body: Body, extent: Dim, lanes: int) -> list[int]:
-    """The widths of the unmasked vectors. A long chain of operations gets two registers side by side, since the
+    """The widths of the unmasked vectors. A long chain of operations gets several registers side by side, since the
     processor cannot look far enough ahead to overlap one iteration's chain with the next."""
     if not isinstance(extent, int) and arith.prove_le(extent, lanes):
         return []
@@ -117,7 +118,7 @@ def _widths(body: Body, extent: Dim, lanes: int) -> list[int]:
     operations = [node.op for node in nodes if isinstance(node, Apply) and dtypes.is_float(node.dtype)]
     if _LONG_CHAIN_OPERATIONS.isdisjoint(operations) and operations.count("fma") < _LONG_CHAIN:
         return [lanes]
-    return [2 * lanes, lanes]
+    return [4 * lanes, 2 * lanes, lanes] if lanes >= _ROOMY_LANES else [2 * lanes, lanes]
 
 
 class _Vectorizer:

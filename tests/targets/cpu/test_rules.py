@@ -157,7 +157,8 @@ TABLE = {
         {PACKED, "transposed in registers"},
         500000,
     ),
-    "attention": (sdpa, HEADS, "attention", {"blocks of keys"}, 0),
+    "short sum": (lambda x: R.nn.relu(x @ weights(24, 96)), [(200, 24)], "product", {"finished in registers"}, 0),
+    "attention": (sdpa, HEADS, "attention", {"blocks of keys", "read in place"}, 0),
     "einsum attention": (by_einsum, HEADS, "attention", {"blocks of keys"}, 0),
     "transposed keys": (
         lambda q, k, v: R.nn.softmax(q @ k) @ v,

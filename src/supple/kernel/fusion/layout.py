@@ -7,7 +7,7 @@ on one layout, and no transposition is ever made for it. Only weights that are r
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -104,6 +104,15 @@ def _in_order(stage: Stage, axis: int, buffer: Buffer) -> Stage:
     return replace(stage, buffer=buffer, indices=indices(index))
 
 
+def _channels_of(stage: Stage, data: Load, weights: Load, moved: Mapping[Storage, int]) -> int | None:
+    """The axis of weights outside a tile that should go last, because the vectors of the result run along it."""
+    form, channel = Contraction.match(split_axes(stage)), symbols_in(*stage.indices[moved.get(stage.buffer, -1) :][:1])
+    if not form or (form.rows and form.columns):
+        return None
+    follows_data = not channel.isdisjoint(symbols_in(*data.indices[moved.get(data.buffer, -1) :][:1]))
+    return _position(weights.indices, channel, weights.buffer.shape) if stage.buffer in moved or follows_data else None
+
+
 def choose_layouts(
     stages: Sequence[Stage], needed: Collection[Buffer], constants: Collection[Storage]
 ) -> list[list[Stage]]:
@@ -121,17 +130,13 @@ def choose_layouts(
     for stage in stages:
         pair, new = _data_and_weights(stage, stored, constants), replace(stage, value=rewrite(stage.value, permute))
         before = []
+        if pair and pair[1].buffer not in moved and (axis := _channels_of(stage, *pair, moved)) is not None:
+            weights = pair[1]
+            source, copy = weights.buffer, _permuted(weights.buffer, axis, f"{stage.buffer.name} weights")
+            axes, index = index_space(source.shape, "i")
+            before = [_in_order(Stage(copy, axes, indices(index), source[index]), axis, copy)]
+            new = replace(new, value=replace_nodes(new.value, {weights: Load(copy, _last(weights.indices, axis))}))
         if stage.buffer in moved:
-            form = Contraction.match(split_axes(stage))
-            channel = symbols_in(stage.indices[moved[stage.buffer]])
-            if pair and form and not (form.rows and form.columns) and pair[1].buffer not in moved:
-                weights = pair[1]
-                if (axis := _position(weights.indices, channel, weights.buffer.shape)) is not None:
-                    source, copy = weights.buffer, _permuted(weights.buffer, axis, f"{stage.buffer.name} weights")
-                    axes, index = index_space(source.shape, "i")
-                    before = [_in_order(Stage(copy, axes, indices(index), source[index]), axis, copy)]
-                    value = replace_nodes(new.value, {weights: Load(copy, _last(weights.indices, axis))})
-                    new = replace(new, value=value)
             new = _in_order(new, moved[stage.buffer], _permuted(stage.buffer, moved[stage.buffer]))
         result.append([*before, new])
     return result

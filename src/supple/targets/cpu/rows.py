@@ -257,6 +257,8 @@ def _with_neighbours(loops: Loops, stage: Stage, copies: int, cpu: CPU, kind: Lo
     (*outer, beside, inner), copy = stage.axes, Symbol(loops.names.fresh("copy"), 0, copies)
     slots = cpu.lanes * (cpu.registers // 16)
     with _points(loops, stage, outer, [(beside, copies), (inner, slots)], kind) as (at, [(first, _), (start, count)]):
+        if arith.prove_le(slots, inner.extent) and not isinstance(count, int):
+            start, count = named(loops, "start", arith.minimum(start, inner.extent - slots)), slots
         # The last block steps back over the one before, and writes some of the same results again.
         at[beside] = named(loops, "first", arith.minimum(first, beside.extent - copies)) + copy
         reduce_across(loops, with_axes(stage, [copy, inner], at), start, count, slots)

@@ -17,7 +17,8 @@ import numpy as np
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
 from supple.kernel.axes import merge_axes
-from supple.kernel.expr import Apply, Buffer, Checked, Expr, Load, Reduce
+from supple.kernel.cost import is_cheap
+from supple.kernel.expr import Apply, Buffer, Checked, Expr, Load, Reduce, Var
 from supple.kernel.loops import Loops
 from supple.kernel.operands import Operand
 from supple.kernel.patterns import Attention
@@ -36,6 +37,7 @@ from supple.targets.cpu.transpose import transpose
 
 _MOST_QUERIES = 256  # in a task
 _TASKS_PER_CORE = 6
+_CROWDING_BYTES = 2048
 _DONE, _VISIBLE_KEYS, _ALL_KEYS = range(3)  # what a panel has still to go through
 
 
@@ -78,12 +80,26 @@ class _Schedule:
         self.queries = scratch("queries", self.panels, self.d.extent, width)
         self.sums = scratch("sums", self.panels, self.e.extent, width)
         self.peaks, self.totals = scratch("peaks", self.panels, width), scratch("totals", self.panels, width)
-        # In place, the rows of one head lie far apart, and would compete for a few sets of the cache.
-        self.keys, self.values = (
-            scratch("keys", block_keys, self.d.extent),
-            scratch("values", block_keys, self.e.extent),
-        )
+        self.copies = {
+            axis: scratch(name, block_keys, axis.extent)
+            for name, source, axis in (("keys", form.key, self.d), ("values", form.value, self.e))
+            if not self._reads_in_place(source, axis)
+        }
+        if len(self.copies) < 2:
+            loops.note("read in place")
         self.weights = scratch("weights", block_keys, width)
+
+    def _reads_in_place(self, source: Operand, axis: Symbol) -> bool:
+        """Not where rows lie so many lines apart that they would compete for a few sets of the cache."""
+        step = source.stride(self.j)
+        is_spread = isinstance(step, int) and step * dtypes.itemsize(source.codes.dtype) % _CROWDING_BYTES != 0
+        return is_spread and source.value == source.codes and not source.lookups and source.stride(axis) == 1
+
+    def _row(self, source: Operand, axis: Symbol, batch: Dim, block_start: Dim, row: Dim, feature: Dim) -> Expr:
+        """An element of a block's keys or values."""
+        if axis in self.copies:
+            return self.copies[axis][row, feature]
+        return substitute(source.value, {self.g: batch, self.j: block_start + row, axis: feature})
 
     def write(self) -> None:
         loops, width = self.loops, self.tile.width
@@ -168,7 +184,8 @@ class _Schedule:
 
     def _copy(self, batch: Dim, first_key: Dim, first: Dim, keys: Dim) -> None:
         """Some keys and values of the block that starts at `first_key`, decoded."""
-        loops, copies = self.loops, [(self.keys, self.form.key, self.d), (self.values, self.form.value, self.e)]
+        loops, sources = self.loops, {self.d: self.form.key, self.e: self.form.value}
+        copies = [(copy, sources[axis], axis) for axis, copy in self.copies.items()]
 
         def read(source: Operand, axis: Symbol, row: Dim, feature: Dim) -> Expr:
             return substitute(source.value, {self.g: batch, self.j: first_key + first + row, axis: feature})
@@ -184,7 +201,7 @@ class _Schedule:
                 lambda feature, row, source=source, axis=axis: read(source, axis, row, feature),  # type: ignore[misc]
                 lambda feature, row, value, copy=copy: loops.store(copy, (first + row, feature), value),  # type: ignore[misc]
             )
-        with loops.loop("j", keys) as row:
+        with loops.loop("j", keys if copies else 0) as row:
             for copy, source, axis in copies:
                 value = with_lookups_made(loops, read(source, axis, row, axis), axis)
                 with loops.loop("f", axis.extent, "vectorized") as feature:
@@ -215,23 +232,28 @@ class _Schedule:
     def _add_block(self, batch: Dim, panel: Dim, query: Dim, block_start: Dim, first: Dim, keys: Dim) -> None:
         """Adds `keys` keys of the copied block, from its `first` on."""
         loops, weights, sums, first_key = self.loops, self.weights, self.sums, block_start + first
-        self._product(
-            keys,
-            self.d.extent,
-            lambda row, d: self.keys[first + row, d],
-            lambda d, lane: self.queries[panel, d, lane],
-            lambda row, lane, dot: loops.store(weights, (row, lane), dot),
-        )
         peak, total, kept = (loops.allocate(x, (self.tile.width,), sums.dtype) for x in ("peak", "total", "kept"))
         with self._lanes() as lane:
             loops.store(peak, lane, self.peaks[panel, lane])
             loops.store(total, lane, 0)
         logit = self._with_biases_turned(batch, query, first_key, keys)
-        with loops.loop("j", keys) as row, self._lanes() as lane:
+
+        def note_logit(row: Dim, lane: Dim, dot: Expr) -> None:
             at = {self.g: batch, self.i: query + lane, self.j: first_key + row}
-            logit = loops.let("logit", substitute(replace_nodes(logit, {self.form.dot: weights[row, lane]}), at))
-            loops.store(weights, (row, lane), logit)
-            loops.store(peak, lane, select(peak[lane] < logit, logit, peak[lane]))  # a NaN spreads through the total
+            value = loops.let("logit", substitute(replace_nodes(logit, {self.form.dot: loops.let("dot", dot)}), at))
+            loops.store(weights, (row, lane), value)
+            loops.store(peak, lane, select(peak[lane] < value, value, peak[lane]))  # a NaN spreads through the total
+
+        in_registers = is_cheap(replace_nodes(logit, {self.form.dot: Var("dot", sums.dtype)}))
+        self._product(
+            keys,
+            self.d.extent,
+            lambda row, d: self._row(self.form.key, self.d, batch, block_start, first + row, d),
+            lambda d, lane: self.queries[panel, d, lane],
+            note_logit if in_registers else lambda row, lane, dot: loops.store(weights, (row, lane), dot),
+        )
+        with loops.loop("j", 0 if in_registers else keys) as row, self._lanes() as lane:
+            note_logit(row, lane, weights[row, lane])
         with loops.loop("j", keys) as row, self._lanes() as lane:
             weight = loops.let("weight", exp_of_non_positive(weights[row, lane] - peak[lane]))
             loops.store(weights, (row, lane), weight)
@@ -243,7 +265,7 @@ class _Schedule:
         self._product(
             self.e.extent,
             keys,
-            lambda feature, row: self.values[first + row, feature],
+            lambda feature, row: self._row(self.form.value, self.e, batch, block_start, first + row, feature),
             lambda row, lane: weights[row, lane],
             lambda e, lane, more: loops.store(sums, (panel, e, lane), fma(sums[panel, e, lane], kept[lane], more)),
         )

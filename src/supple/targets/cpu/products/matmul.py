@@ -2,7 +2,8 @@
 
 A task is a block of rows by a few panels, a panel being the columns of one tile. It takes the sum a slice at a time:
 the slice of one panel stays in the first-level cache while the rows stream past it from the second. The sums wait in
-scratch memory, and the epilogue (whatever the stage does with them) runs over the finished block.
+scratch memory, and the epilogue (whatever the stage does with them) runs over the finished block. A short sum is one
+slice, and a cheap epilogue then takes it straight from the registers.
 
 Each tile prefetches a share of the next slice of packed weights. Narrow weights are decoded once for each slice of a
 panel, and a right operand that is no constant is packed as it is needed. The order of the sum does not depend on the
@@ -18,9 +19,10 @@ from functools import partial
 
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
-from supple.kernel.axes import merge_contiguous, split_axes, stride
+from supple.kernel.axes import merge_contiguous, split_axes, stride, strides
 from supple.kernel.constants import Constants
-from supple.kernel.expr import Buffer, Expr, Index, Load, Reduce
+from supple.kernel.cost import is_cheap
+from supple.kernel.expr import Buffer, Expr, Index, Load, Reduce, Var
 from supple.kernel.loops import Loops
 from supple.kernel.operands import Operand
 from supple.kernel.patterns import Contraction, Declined
@@ -38,6 +40,7 @@ from supple.targets.cpu.transpose import transpose
 _FEW_ROWS = 4  # with more, arithmetic takes longer than reading the weights
 _MOST_PASSES = 4
 _ROWS_AHEAD = 8
+_LONGEST_WHOLE_SUM = 800  # steps. Up to here, reading a panel from the second-level cache costs less than slices do
 _LEAST_REUSE = 16  # of each element, from which a sum that misses the tile is worth a word
 
 
@@ -112,6 +115,8 @@ class Blocking:
         itemsize = dtypes.itemsize(tile.micro.sums)
         inner = guess(arith.product(depth[1:]))
         deepest = max(max(cpu.l1_bytes * 3 // 4 // (tile.width * itemsize), 256) // inner, 1)
+        if is_packed and arith.prove_le(arith.product(depth), _LONGEST_WHOLE_SUM):
+            deepest = guess(depth[0])
         slices = -(-guess(depth[0]) // deepest)
         slice_depth = -(-guess(depth[0]) // slices) if isinstance(depth[0], int) else deepest
         if len(depth) == 1 and slices > 1:
@@ -147,6 +152,15 @@ class _Schedule:
         tallest = blocking.tiles * tile.height
         self.block_height = tallest if product.has_many_rows else arith.minimum(tallest, m.extent)
         self.panel_shape = (blocking.slice_depth, *depth[1:], self.width)
+        self.finishes_tiles = self._finishes_tiles()
+
+    def _finishes_tiles(self) -> bool:
+        """Whether a tile goes from registers to the result. After a short sum, a second pass would take as long."""
+        product, stage = self.product, self.product.stage
+        is_whole = self.slices == 1 and product.n.extent % self.width == 0 and not product.has_many_rows
+        epilogue = replace_nodes(stage.value, {self.form.product: Var("sum", product.dtype)})
+        is_plain = {stride(stage.buffer, stage.indices, product.n), *strides(epilogue, product.n)} == {1}
+        return is_whole and is_plain and is_cheap(epilogue)
 
     def write(self) -> None:
         loops, product = self.loops, self.product
@@ -167,7 +181,10 @@ class _Schedule:
             )
             with loops.loop("slice", self.slices) as at:
                 self._slice(block, at)
-            self._epilogue(block)
+            if self.finishes_tiles:
+                loops.note("finished in registers")
+            else:
+                self._epilogue(block)
 
     def _slice(self, block: _Block, at: Dim) -> None:
         loops, product, width, batch = self.loops, self.product, self.width, block.batch
@@ -221,7 +238,10 @@ class _Schedule:
 
                 def write(row: Dim, column: Dim, total: Expr) -> None:
                     where = (first_row - block.first_row + row, panel * width + column)
-                    loops.store(block.sums, where, select(as_expr(at) > 0, block.sums[where] + total, total))
+                    if self.finishes_tiles:
+                        product.finish(batch, first_row + row, number * width + column, total)
+                    else:
+                        loops.store(block.sums, where, select(as_expr(at) > 0, block.sums[where] + total, total))
 
                 with loops.when(as_expr(at) >= self.slices - 1):
                     self._prefetch_epilogue(batch, first_row, shape, number * width)

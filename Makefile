@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz fuzz-programs check-aarch64 check-install
-.PHONY: bench-accelerate bench-serve check-ray check-gradients check-tvm
+.PHONY: bench-train bench-cores bench-accelerate bench-serve check-ray check-gradients check-tvm
 .PHONY: bench-onnx bench-quantized bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest check-families emulators
 
 demo: $(VENV)/.llm
@@ -31,6 +31,12 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.openvino
 	$(BIN)/python benchmarks/models.py $(ARGS)
+
+bench-train: $(VENV)/.bench
+	$(BIN)/python benchmarks/training.py $(ARGS)
+
+bench-cores: $(VENV)/.bench
+	$(BIN)/python benchmarks/many_cores.py $(ARGS)
 
 bench-quantized: $(VENV)/.openvino
 	$(BIN)/python benchmarks/quantized.py $(ARGS)

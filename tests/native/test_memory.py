@@ -51,6 +51,21 @@ def test_poison(mark, size):
         assert [mark(size, 5)[1] for _ in range(2)] == [-1, -1]
 
 
+def test_a_result_is_reused_only_once_it_is_dropped():
+    a = Assembler("main", "size", "value")
+    size, value = map(a.integer, a.arguments)
+    tensor, data = a.tensor("int64", size, StorageKind.RESULT)
+    a.do(p.Store(a.get(p.Load, data, 800), data, 808))
+    a.do(p.Store(value, data, 800))
+    exe, size = build([a.finish(tensor)], "compiled"), 5 * MEGABYTE  # the heap would map and unmap so much
+    first, second = np.asarray(exe(size, 7)), np.asarray(exe(size, 8))
+    assert (first[100], second[100]) == (7, 8)
+    del first
+    assert np.asarray(exe(size, 9))[101] == 7
+    exe(size + 1, 0)
+    assert np.asarray(exe(size, 9))[101] == 0
+
+
 def test_a_result_in_workspace_is_copied_out():
     a = Assembler("main", "value")
     tensor, data = a.tensor("int64", MEGABYTE, StorageKind.WORKSPACE)

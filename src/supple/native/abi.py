@@ -115,7 +115,7 @@ class Storage(IntEnum):
     DATA = 0
     KIND = 1
     OWNER = 2  # the host object that keeps the memory alive, or null
-    CAPACITY = 3  # the bytes that an arena maps; 0 for memory from the heap
+    CAPACITY = 3  # the bytes of a block that returns to the pool, and otherwise 0
     NEXT = 4  # NEXT and LINK chain the storage that a call tracks
     LINK = 5  # the address of the word that points here
     REFERENCES = 6

@@ -5,6 +5,9 @@ reference and chains it into a list, so the end of the call frees whatever is le
 
 Large workspace is an arena: a mapping on huge pages that returns to a pool. The pool is bounded in slots and in bytes,
 serves a request only with an arena of about its size, and unmaps those that go unused: the larger, the sooner.
+
+Results of middling size return to the pool too, since the heap would hand their pages to the system and fault them in
+again at the next call. One is reused for exactly its size. A result that finds none frees all the idle ones.
 """
 
 from __future__ import annotations
@@ -20,9 +23,10 @@ from supple.native.routines import Body, Global, routine
 from supple.native.state import Call, Setting, set_error, settings
 
 MAX_IDLE_BYTES = 256 << 20
-_SLOTS = 32
+_SLOTS = 256
 _STALE_BYTE_TICKS = 8 << 30  # an arena's size times its age. The clock ticks for each call and each arena returned.
 _SMALLEST_ARENA = 128 << 10
+_LARGEST_POOLED_RESULT = 64 << 20
 _HUGE_PAGE = 2 << 20
 _LARGEST = 1 << 56  # more than any machine has, and far from overflow
 _HEADER_BYTES = WORD * len(Storage)
@@ -43,9 +47,12 @@ def allocate(f: Body, context: Value, size: Value, kind: Value) -> None:
     found = f.variable(NULL)
     is_workspace = f.equal(kind, StorageKind.WORKSPACE)
     with f.if_(f.compare("ult", size, _LARGEST), likely=True):
-        with f.if_else(f.and_(is_workspace, f.compare("uge", size, _SMALLEST_ARENA))) as branches:
-            with branches.then:
-                found.set(_take_arena(f, f.round_up(size, _HUGE_PAGE)))
+        with f.if_else(f.compare("uge", size, _SMALLEST_ARENA)) as branches:
+            with branches.then, f.if_else(is_workspace) as kinds:
+                with kinds.then:
+                    found.set(_take_arena(f, f.round_up(size, _HUGE_PAGE)))
+                with kinds.otherwise:
+                    found.set(_take_result(f, size))
             with branches.otherwise:
                 found.set(_take_heap(f, size))
     storage = found.get()
@@ -79,7 +86,7 @@ def drop(f: Body, storage: Value) -> None:
     with f.if_(f.equal(f.word(storage, Storage.CAPACITY), 0)):
         f.call("free", VOID, storage)
         f.ret()
-    _return_arena(f, storage)
+    _return_to_pool(f, storage)
 
 
 @routine(PTR, PTR, I64, exported=True)
@@ -110,6 +117,28 @@ def _take_heap(f: Body, size: Value) -> None:
     f.ret(storage)
 
 
+@routine(PTR, I64, rare=True)
+def _take_result(f: Body, size: Value) -> None:
+    taken = f.variable(NULL)
+    with _locked(f):
+        with _idle_blocks(f) as (slot, block):
+            fits = f.and_(f.not_(_is_arena(f, block)), f.equal(f.word(block, Storage.CAPACITY), size))
+            with f.if_(f.and_(fits, f.equal(taken.get(), 0))):
+                taken.set(block)
+                f.store(NULL, slot)
+        with f.if_(f.equal(taken.get(), 0)), _idle_blocks(f) as (slot, block), f.if_(f.not_(_is_arena(f, block))):
+            f.store(NULL, slot)
+            _discard(f, block)
+    f.ret_if(f.differ(taken.get(), 0), taken.get())
+    storage = f.require(_take_heap(f, size))
+    f.set(storage, Storage.CAPACITY, f.select(f.compare("ule", size, _LARGEST_POOLED_RESULT), size, 0))
+    f.ret(storage)
+
+
+def _is_arena(f: Body, block: Value) -> Value:
+    return f.equal(f.word(block, Storage.KIND), StorageKind.WORKSPACE)
+
+
 def _advise_huge_pages(f: Body, start: Value, size: Value) -> None:
     if hasattr(mmap, "MADV_HUGEPAGE"):
         f.call("madvise", I32, start, size, constant(I32, mmap.MADV_HUGEPAGE))
@@ -122,7 +151,7 @@ def _take_arena(f: Body, size: Value) -> None:
     best, best_slot = f.variable(f.mul(capacity, 4)), f.variable(NULL)
     taken = f.variable(NULL)
     with _locked(f):
-        with _idle_arenas(f) as (slot, arena):
+        with _idle_blocks(f) as (slot, arena), f.if_(_is_arena(f, arena)):
             offered = f.word(arena, Storage.CAPACITY)
             with f.if_(f.and_(f.compare("uge", offered, capacity), f.compare("ult", offered, best.get()))):
                 best.set(offered)
@@ -141,10 +170,10 @@ def _take_arena(f: Body, size: Value) -> None:
 
 
 @routine(VOID, PTR, rare=True)
-def _return_arena(f: Body, storage: Value) -> None:
+def _return_to_pool(f: Body, storage: Value) -> None:
     surplus = f.variable(storage)
     with _locked(f):
-        idle_bytes = _age(f, 1)
+        idle_bytes = _age(f, f.cast("zext", _is_arena(f, storage), I64))
         f.set(storage, Storage.LAST_USE, f.word(_pool(f), Pool.CLOCK))
         with f.if_(f.compare("ule", f.add(idle_bytes, f.word(storage, Storage.CAPACITY)), MAX_IDLE_BYTES)):
             with f.for_range(Pool.SLOTS, Pool.SLOTS + _SLOTS) as loop:
@@ -152,10 +181,10 @@ def _return_arena(f: Body, storage: Value) -> None:
                     f.set(_pool(f), loop.index, surplus.get())
                     surplus.set(NULL)
     with f.if_(f.differ(surplus.get(), 0)):
-        _unmap(f, storage)
+        _discard(f, storage)
 
 
-@routine(VOID, I64, rare=True)
+@routine(VOID, I64, rare=True, exported=True)
 def age_arenas(f: Body, calls: Value) -> None:
     """For the host to call now and then, so that arenas also go stale while only small calls are made."""
     with _locked(f):
@@ -164,15 +193,15 @@ def age_arenas(f: Body, calls: Value) -> None:
 
 @routine(I64, I64)
 def _age(f: Body, ticks: Value) -> None:
-    """Advances the clock, unmaps the stale arenas, and gives the bytes of the rest."""
+    """Advances the clock, discards the stale blocks, and gives the bytes of the rest."""
     now, idle_bytes = f.add(f.word(_pool(f), Pool.CLOCK), ticks), f.variable(0)
     f.set(_pool(f), Pool.CLOCK, now)
-    with _idle_arenas(f) as (slot, arena):
+    with _idle_blocks(f) as (slot, arena):
         held = f.mul(f.sub(now, f.word(arena, Storage.LAST_USE)), f.word(arena, Storage.CAPACITY))
         with f.if_else(f.compare("ugt", held, _STALE_BYTE_TICKS)) as branches:
             with branches.then:
                 f.store(NULL, slot)
-                _unmap(f, arena)
+                _discard(f, arena)
             with branches.otherwise:
                 idle_bytes.set(f.add(idle_bytes.get(), f.word(arena, Storage.CAPACITY)))
     f.ret(idle_bytes.get())
@@ -184,8 +213,12 @@ def reset_arenas(f: Body) -> None:
     f.call("pthread_mutex_init", I32, f.field(_pool(f), Pool.MUTEX), NULL)
 
 
-def _unmap(f: Body, arena: Value) -> None:
-    f.call("munmap", I32, arena, f.word(arena, Storage.CAPACITY))
+@routine(VOID, PTR, rare=True)
+def _discard(f: Body, block: Value) -> None:
+    with f.if_(_is_arena(f, block)):
+        f.call("munmap", I32, block, f.word(block, Storage.CAPACITY))
+        f.ret()
+    f.call("free", VOID, block)
 
 
 @contextmanager
@@ -196,7 +229,7 @@ def _locked(f: Body) -> Iterator[None]:
 
 
 @contextmanager
-def _idle_arenas(f: Body) -> Iterator[tuple[Value, Value]]:
+def _idle_blocks(f: Body) -> Iterator[tuple[Value, Value]]:
     with f.for_range(Pool.SLOTS, Pool.SLOTS + _SLOTS) as loop:
         slot = f.field(_pool(f), loop.index)
         arena = f.load(PTR, slot)

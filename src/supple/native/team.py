@@ -8,9 +8,9 @@ from supple.native.crew import MAX_TASKS, run_task, share_loop
 from supple.native.routines import Body, routine
 from supple.native.state import BRIEF_WORK, Region, attend, count_work, has_failed
 
-_SHORTEST_TASK = 4000  # cycles; enough to hide the cost of taking it
+SHORTEST_TASK = 4000  # cycles; enough to hide the cost of taking it
 _LONGEST_TASK = 1 << 24  # where the loop has enough steps: an interruption waits for the tasks that are running
-_TASKS_PER_THREAD = 48
+TASKS_PER_THREAD = 48
 
 
 def open_team(f: Body, context: Value, table: Value, count: Value) -> Value:
@@ -41,7 +41,7 @@ def run_long_kernels(f: Body, team: Value) -> None:
 def _parallel(f: Body, team: Value, task: Value, words: Value, extent: Value, cycles: Value) -> None:
     f.ret_if(f.compare("sle", extent, 0), 0)
     context, size = f.pointer(team, Region.CONTEXT), f.word(team, Region.SIZE)
-    balanced = f.intrinsic("smin", f.binary("sdiv", cycles, _SHORTEST_TASK), f.mul(size, _TASKS_PER_THREAD))
+    balanced = f.intrinsic("smin", f.binary("sdiv", cycles, SHORTEST_TASK), f.mul(size, TASKS_PER_THREAD))
     wanted = f.intrinsic("smax", f.binary("sdiv", cycles, _LONGEST_TASK), f.select(f.equal(size, 1), 1, balanced))
     tasks = f.intrinsic("smin", f.intrinsic("smin", wanted, extent), MAX_TASKS)
     with f.if_(f.compare("sle", tasks, 1)):

@@ -13,6 +13,7 @@ from supple.ops import (  # noqa: F401 (imported for the operators that they reg
     activations,
     arithmetic,
     attention,
+    attention_gradients,
     caches,
     calls,
     composites,

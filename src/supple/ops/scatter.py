@@ -6,7 +6,7 @@ So where positions repeat the last update stays, and sums are deterministic. Eve
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from supple.ops.broadcasting import broadcast_index, converted, require_broadcas
 from supple.ops.define import gradient_of, operator
 from supple.ops.indexing import Selection, coordinate_count, require_inside, with_position
 
+_STRIP, _MOST_STRIPS = 64, 16  # elements: whole cache lines, which no two threads share
 _COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {
     "update": lambda old, new: new,
     "add": plus,
@@ -42,6 +43,26 @@ def _block(loops: Loops, shape: Sequence[Dim]) -> Iterator[tuple[Dim, ...]]:
     """Loops over elements that are all different, the innermost as vectors."""
     with loops.grid("i", shape[:-1]) as outer, loops.loop("i", shape[-1] if shape else 1, "vectorized") as inner:
         yield (*outer, inner)[: len(shape)]
+
+
+@contextmanager
+def _independent(loops: Loops, shape: Sequence[Dim]) -> Iterator[tuple[Dim, ...]]:
+    """Loops over axes along which no two updates meet. Threads share the first that is longer than 1."""
+    first = next((at for at, size in enumerate(shape) if size != 1), len(shape))
+    with ExitStack() as nest:
+        yield tuple(
+            nest.enter_context(loops.loop("i", size, "parallel" if at == first else "serial"))
+            for at, size in enumerate(shape)
+        )
+
+
+@contextmanager
+def _strips(loops: Loops, shape: Sequence[Dim]) -> Iterator[tuple[Dim, ...]]:
+    """Shares wide slices among threads, each of which takes a strip of the last axis through all updates. Gives the
+    shape of a strip, and then its start."""
+    count = max((x for x in range(2, _MOST_STRIPS + 1) if shape and shape[-1] % (x * _STRIP) == 0), default=1)
+    with loops.loop("strip", count, "parallel") as strip:
+        yield (*shape[:-1], shape[-1] // count, strip * (shape[-1] // count)) if shape else (0,)
 
 
 def _scattered(
@@ -79,7 +100,8 @@ def scatter_elements(
     checks = require_inside(indices, data, "data", along) + require_inside(indices, updates, "updates")
 
     def targets(loops: Loops, buffers: Sequence[Buffer]) -> Iterator[tuple[tuple[Operand, ...], Sequence[Dim]]]:
-        with loops.grid("i", indices.shape) as index:
+        with _independent(loops, indices.shape[:along]) as outer, loops.grid("i", indices.shape[along:]) as inner:
+            index = (*outer, *inner)
             position = loops.let("position", checked_index(buffers[0][index], data.shape[along], "scatter", wrap))
             yield with_position(index, along, position), index
 
@@ -115,9 +137,11 @@ def index_put(
     checks = selection.checks + require_broadcast(values.shape, selection.shape, "values")
 
     def targets(loops: Loops, buffers: Sequence[Buffer]) -> Iterator[tuple[tuple[Operand, ...], Sequence[Dim]]]:
-        with loops.grid("i", selection.shape[: selection.stop]) as outer:
+        leading, sliced = selection.shape[: selection.stop], selection.shape[selection.stop :]
+        with _strips(loops, sliced if accumulate else ()) as (*strip, start), loops.grid("i", leading) as outer:
             positions = [loops.let("position", at) for at in selection.positions(buffers, outer, "index_put")]
-            with _block(loops, selection.shape[selection.stop :]) as inner:
+            with _block(loops, strip or sliced) as within:
+                inner = (*within[:-1], *(at + start for at in within[-1:]))
                 yield selection.source(positions, (*outer, *inner)), (*outer, *inner)
 
     return _scattered(data, values, indices, targets, "add" if accumulate else "update", checks)

@@ -111,7 +111,7 @@ class _Run:
         for stored, stages in zip(chosen, laid_out, strict=True):
             for new in stages:
                 self.stored[new.buffer], old = stored, stored.stage
-                if new.buffer != old.buffer or old.buffer in aliased:
+                if (new.buffer != old.buffer and new.buffer not in self.needed) or new.buffer in aliased:
                     graph.add_like(new.buffer, old.buffer)
         return {x.stage.buffer: stages for x, stages in zip(chosen, laid_out, strict=True)}
 

@@ -47,6 +47,7 @@ class Machine:
         self.callback = self._function(entry.callback, c_int64)
         self.launch = self._function(entry.launch_from_python, c_int32)
         self.thread_budget = self._function(launch.thread_budget, c_int64)
+        self.age_arenas = self._function(memory.age_arenas, None)
         self._reset = self._function(context.reset, None)
         capsule_signature = ctypes.PYFUNCTYPE(py_object, c_char_p, py_object, c_int64, c_int64)
         self.make_capsule = capsule_signature(self._library[dlpack.make_capsule.name])

@@ -142,6 +142,14 @@ TABLE = {
         {"written into padding"},
         330000,
     ),
+    "gradient of a weight": (
+        lambda x, y: R.permute_dims(x) @ y,
+        [(300, 128), (300, 96)],
+        "product",
+        {"transposed operand copied"},
+        0,
+    ),
+    "one tile": (lambda x: x @ weights(4096, 16), [(5, 4096)], "product", {"sum shared among threads", PACKED}, 0),
     "depthwise": (
         between_pointwise(lambda x: R.nn.conv2d(x, weights(64, 1, 3, 3), groups=64), 64),
         [IMAGE],
@@ -243,9 +251,6 @@ def test_rounded_experts_are_packed_and_read_in_place(name, method):
 
 
 MISSES = {
-    "winograd: its weights are not constants": (
-        between_pointwise(lambda x, w: R.nn.conv2d(x, w), 64), [IMAGE, (64, 64, 3, 3)],
-    ),
     "winograd: its weights have so few significant bits": (
         between_pointwise(lambda x: R.nn.conv2d(x, Constant(np.ones((64, 64, 3, 3), np.float32))), 64), [IMAGE],
     ),

@@ -64,3 +64,42 @@ def test_a_square_on_the_edge_is_not_done_again(trained):
     x[0, 5, 11, -1] = math.nan
     direct = trained(x)[0][0, :, 13, -1]
     assert np.allclose(fast, direct, atol=1e-3) and (fast != direct).any()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_weights_that_come_with_the_call(target):
+    def body(x, w):
+        return R.nn.conv2d(x, w, padding=1), R.nn.conv2d_transpose(x, R.permute_dims(w, (1, 0, 2, 3)), padding=1)
+
+    def laid_out(x, w):
+        return [R.permute_dims(y, (0, 2, 3, 1)) for y in body(R.permute_dims(x, (0, 3, 1, 2)), w)]
+
+    x = random(3, 22, 17, 52)
+    executable = build(laid_out, x.shape, (70, 52, 3, 3), target=target)
+    assert [x.rule for x in executable.explain().kernels if "weights transformed in the call" in x.methods] == [
+        "winograd"
+    ] * 2
+    for image, w, tolerance in ((x, random(70, 52, 3, 3), 1e-3), (np.rint(x), np.rint(random(70, 52, 3, 3)), 0)):
+        data, weight = exact(image.transpose(0, 3, 1, 2), w)
+        expected = F.conv2d(data, weight, padding=1), F.conv_transpose2d(data, weight.transpose(0, 1), padding=1)
+        for result, right in zip(executable(image, w), expected, strict=True):
+            np.testing.assert_allclose(result, right.permute(0, 2, 3, 1), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(("target", "shape"), zip(TARGETS, [(9, 26, 23), (40, 6, 6), (2, 30, 9)], strict=False))
+def test_the_gradient_of_weights(target, shape):
+    def body(x, gradient):
+        data, filters = (R.permute_dims(y, (3, 0, 1, 2)) for y in (x, gradient))
+        return R.nn.conv2d(data, filters, padding=1, out_layout="CNHW")
+
+    x, gradient = random(*shape, 72), random(*shape, 50)
+    executable = build(body, x.shape, gradient.shape, target=target)
+    assert "winograd" in rules_of(executable)
+    gradient[0, 1:4, 1:4] = 0
+    for outlier, pixel in ((1.0, (2, 2)), (1e30, (2, 2)), (math.inf, (0, 0)), (math.nan, (0, 5))):
+        spoiled = x.copy()
+        spoiled[0, *pixel, 7] = outlier
+        data, filters = (y.permute(3, 0, 1, 2) for y in exact(spoiled, gradient))
+        expected = F.conv2d(data, filters, padding=1).transpose(0, 1).float()
+        found = torch.from_numpy(executable(spoiled, gradient))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=2e-3, equal_nan=True)

@@ -34,6 +34,7 @@ from supple.frontends.torch.graphs import example_of
 from supple.frontends.torch.interpolation import eager_interpolation
 from supple.frontends.torch.overlap import guard_overlap
 from supple.frontends.torch.partition import Segment
+from supple.frontends.torch.saved import split_passes
 from supple.frontends.torch.segments import Imported, adapted, import_segments
 from supple.frontends.torch.unsupported import listing, refusal
 from supple.ir.expr import Function
@@ -95,6 +96,7 @@ def backend(
         compiled = aot_autograd(
             fw_compiler=compile_forward,
             bw_compiler=compile_backward,
+            partition_fn=split_passes,
             inference_compiler=partial(compile_forward, inference=True),
         )(module, example_inputs)
     return _keeping_tangents(compiled, module, parsed)

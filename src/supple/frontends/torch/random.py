@@ -18,6 +18,7 @@ from torch.utils.dlpack import from_dlpack
 from supple.errors import SuppleValueError
 from supple.frontends.torch.convert import Declined
 from supple.frontends.torch.tensors import inverse, memory_order
+from supple.frontends.torch.twister import bernoulli
 from supple.ir.expr import OPERATORS, Expr
 from supple.ir.types import TensorType
 from supple.runtime.registry import register_func
@@ -92,7 +93,7 @@ def _draw(call: str, *values: Any) -> torch.Tensor:
     name, overload, args, kwargs = json.loads(call)
     if name not in DRAWS:
         raise SuppleValueError(f"{_CALLBACK}: {name!r} draws no random numbers")
-    op = getattr(getattr(torch.ops.aten, name), overload)
+    op = bernoulli if (name, overload) == ("bernoulli", "p") else getattr(getattr(torch.ops.aten, name), overload)
     drawn: torch.Tensor = op(*decode(args), **{key: decode(x) for key, x in kwargs.items()})
     return drawn.contiguous()
 

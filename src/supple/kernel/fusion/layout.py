@@ -3,6 +3,7 @@
 A product with weights is fastest with its vectors along an axis of the weights, so that axis goes last in its result:
 for a convolution, that is "channels last". Other stages follow the tensors that they read, so a whole network settles
 on one layout, and no transposition is ever made for it. Only weights that are read outside a tile are transposed.
+Images that come in or go out with their channels last set that layout too.
 """
 
 from __future__ import annotations
@@ -58,8 +59,11 @@ def _position(index: Sequence[Expr], symbols: Collection[Symbol], shape: Sequenc
     return found[-1]
 
 
-def _innermost_axes(stages: Sequence[Stage], fixed: set[Storage], constants: Collection[Storage]) -> dict[Storage, int]:
-    """For each buffer whose layout changes, the axis that goes last."""
+def _innermost_axes(
+    stages: Sequence[Stage], fixed: set[Storage], constants: Collection[Storage]
+) -> tuple[dict[Storage, int], dict[Storage, Buffer]]:
+    """For each buffer whose layout changes, the axis that goes last. And for some, the result that it then equals."""
+    needed = set(fixed)
     stored = {stage.buffer for stage in stages}
     operands = {stage.buffer: _data_and_weights(stage, stored, constants) for stage in stages}
     wanted: dict[Storage, int | None] = {}
@@ -78,10 +82,21 @@ def _innermost_axes(stages: Sequence[Stage], fixed: set[Storage], constants: Col
             if len(load.indices) != load.buffer.ndim or None in steps:
                 fixed.add(load.buffer)
 
+    results: dict[Storage, Buffer] = {
+        stage.value.buffer: stage.buffer
+        for stage in stages
+        if stage.buffer in needed and isinstance(stage.value, Load) and _puts_channels_last(stage, stage.value)
+        if stage.value.buffer in stored and stage.value.buffer not in fixed
+    }
     moved: dict[Storage, int] = {}
     for stage in stages:
         followed = [load.indices[moved[load.buffer]] for load in loads(stage.value) if load.buffer in moved]
-        if pair := operands[stage.buffer]:
+        followed += [
+            x.indices[-1] for x in loads(stage.value) if x.buffer not in stored and _is_channels_last(stage, x)
+        ]
+        if stage.buffer in results:
+            axis: int | None = 1
+        elif pair := operands[stage.buffer]:
             axis = _position(stage.indices, symbols_in(pair[1]), stage.buffer.shape)
         elif followed:
             axis = _position(stage.indices, symbols_in(followed[0]), stage.buffer.shape)
@@ -89,7 +104,18 @@ def _innermost_axes(stages: Sequence[Stage], fixed: set[Storage], constants: Col
             axis = wanted.get(stage.buffer)
         if axis is not None and stage.buffer not in fixed:
             moved[stage.buffer] = axis
-    return moved
+    return moved, results
+
+
+def _puts_channels_last(stage: Stage, load: Load) -> bool:
+    """Whether all that `stage` does is to move the second axis of an image to the end."""
+    is_image = len(load.indices) == load.buffer.ndim > 3
+    return is_image and (_last(load.indices, 1), _last(load.buffer.shape, 1)) == (stage.indices, stage.buffer.shape)
+
+
+def _is_channels_last(stage: Stage, load: Load) -> bool:
+    """Whether `stage` reads an image whose last axis is one of its own first two."""
+    return min(stage.buffer.ndim, len(load.indices)) > 3 and load.indices[-1] in stage.indices[:2]
 
 
 def _permuted(buffer: Storage, axis: int, name: str = "") -> Buffer:
@@ -116,14 +142,19 @@ def _channels_of(stage: Stage, data: Load, weights: Load, moved: Mapping[Storage
 def choose_layouts(
     stages: Sequence[Stage], needed: Collection[Buffer], constants: Collection[Storage]
 ) -> list[list[Stage]]:
-    """What takes the place of each stage: perhaps some transpositions of weights, then the stage in its new layout."""
-    moved = _innermost_axes(stages, set(needed), constants)
-    stored = {stage.buffer for stage in stages}
+    """What takes the place of each stage: perhaps some transpositions of weights, then the stage in its new layout.
+
+    Nothing takes the place of one whose result an earlier stage now writes.
+    """
+    moved, results = _innermost_axes(stages, set(needed), constants)
+    stored, written_earlier = {stage.buffer for stage in stages}, set(results.values())
+
+    def laid_out(buffer: Storage) -> Buffer:
+        return results.get(buffer) or _permuted(buffer, moved[buffer])
 
     def permute(node: Expr) -> Expr:
         if isinstance(node, Load) and node.buffer in moved:
-            axis = moved[node.buffer]
-            return Load(_permuted(node.buffer, axis), _last(node.indices, axis))
+            return Load(laid_out(node.buffer), _last(node.indices, moved[node.buffer]))
         return node
 
     result = []
@@ -137,6 +168,6 @@ def choose_layouts(
             before = [_in_order(Stage(copy, axes, indices(index), source[index]), axis, copy)]
             new = replace(new, value=replace_nodes(new.value, {weights: Load(copy, _last(weights.indices, axis))}))
         if stage.buffer in moved:
-            new = _in_order(new, moved[stage.buffer], _permuted(stage.buffer, moved[stage.buffer]))
-        result.append([*before, new])
+            new = _in_order(new, moved[stage.buffer], laid_out(stage.buffer))
+        result.append([] if stage.buffer in written_earlier else [*before, new])
     return result

@@ -25,11 +25,12 @@ from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.padding import pad_in_place
 from supple.targets.cpu.products.matmul import schedule_contraction
 from supple.targets.cpu.products.micro import dot_kernels
-from supple.targets.cpu.products.winograd import schedule_winograd
 from supple.targets.cpu.recurrence import roll_recurrences, with_threads_placed
 from supple.targets.cpu.rows import row_axes, schedule_map, schedule_reduction, schedule_rows
 from supple.targets.cpu.scan import write_sampling, write_scan
 from supple.targets.cpu.sort import write_sort
+from supple.targets.cpu.winograd.convolution import schedule_winograd
+from supple.targets.cpu.winograd.gradient import schedule_weight_gradient
 
 
 class CPUBackend(Backend[CPU]):
@@ -38,6 +39,7 @@ class CPUBackend(Backend[CPU]):
     rules: Sequence[Rule[CPU]] = (
         Rule("attention", schedule_attention),
         Rule("winograd", schedule_winograd),
+        Rule("winograd", schedule_weight_gradient),
         Rule("product", schedule_contraction),
         Rule("reduction", schedule_reduction),
         Rule("map", schedule_map),

@@ -53,7 +53,8 @@ def row_axes(stages: Sequence[Stage], cpu: CPU) -> int:
                 count = min(count, shared_prefix(producers[load.buffer], stage, [load]))
     is_scalar = all(size == 1 for stage in stages for size in stage.buffer.shape[count:])
     if is_scalar and all(not reductions(stage.value) or prefers_across(stage) for stage in stages):
-        count = max(count - 1, 0)  # leave an axis for the vectors
+        longer = (axis for axis, size in enumerate(stages[0].buffer.shape[:count]) if size != 1)
+        count = max(longer, default=0)  # leave an axis for the vectors
     if count == 1 and not isinstance(stages[0].buffer.shape[0], int) and any(map(_has_large_images, stages)):
         return 0  # a batch is often one image
     rows, size = arith.product(stages[0].buffer.shape[:count]), max((x.buffer.size for x in stages), key=_known_size)

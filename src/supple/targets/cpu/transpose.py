@@ -19,16 +19,20 @@ def transpose(
     columns: Dim,
     read: Callable[[Dim, Dim], Expr],
     write: Callable[[Dim, Dim, Expr], None],
+    write_in_order: bool = False,
 ) -> None:
     """Calls `write(row, column, read(row, column))` for every element.
 
-    `read` should be consecutive along the columns, and `write` along the rows.
+    `read` should be consecutive along the columns, and `write` along the rows. The one that goes to main memory
+    should be in order.
     """
     dtype = read(0, 0).dtype
     side = min(cpu.lanes, 8, cpu.lanes * 4 // dtypes.itemsize(dtype))
     rows, columns = arith.maximum(rows, 0), arith.maximum(columns, 0)
     row_blocks, column_blocks = rows // side, columns // side
-    with loops.grid("block", (row_blocks, column_blocks)) as (i, j):
+    order = -1 if write_in_order else 1
+    with loops.grid("block", (row_blocks, column_blocks)[::order]) as place:
+        i, j = place[::order]
         block = loops.allocate("block", (side, side), dtype)
         with tile_elements(loops, side, side) as (row, column):
             loops.store(block, (row, column), read(i * side + row, j * side + column))

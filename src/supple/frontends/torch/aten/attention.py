@@ -1,4 +1,4 @@
-"""Converters of attention. Its gradient is spelled out, from the log of each row's sum that the forward pass keeps."""
+"""Converters of attention. Its gradient starts from the log of each row's sum, which the forward pass keeps."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from supple.frontends.torch.aten.common import as_wide, aten, swapped
 from supple.frontends.torch.convert import Context, Declined, Operand, converts
 from supple.ir.expr import Expr
 from supple.ir.values import cast, dtype_of, rank_of, shape_of
+from supple.ops.attention_gradients import QUERIES, attention_gradients, attention_totals
 
 
 def _for_each_query_head(x: Expr, query: Expr) -> Expr:
@@ -81,8 +82,28 @@ def flash_attention(
     if not call.used[1]:
         return result, None
     # PyTorch gives 0 for a row that sees no key, which makes its weights 0 in the backward pass.
-    totals = ops.logsumexp(_logits(query, key, attn_mask, causal, scale), -1)
+    if _is_long(query, key):
+        totals = attention_totals(*_operands(query, key, attn_mask, scale), causal)
+    else:
+        totals = ops.logsumexp(_logits(query, key, attn_mask, causal, scale), -1)
     return result, ops.where(ops.equal(totals, -math.inf), 0, totals)
+
+
+def _is_long(query: Expr, key: Expr) -> bool:
+    """Whether the scores may be too many to store. Fewer fuse better with what is around them."""
+    return not arith.prove_le(shape_of(query)[-2], QUERIES) and rank_of(query) == rank_of(key) == 4
+
+
+def _operands(query: Expr, key: Expr, mask: Expr | None, scale: float | None) -> tuple[Expr, Expr, Expr]:
+    """The scaled queries, the keys of each, and what is added to their products."""
+    query = as_wide(query)
+    bias = ops.zeros((), dtype_of(query)) if mask is None else mask
+    bias = ops.where(bias, ops.zeros((), dtype_of(query)), -math.inf) if dtype_of(bias) == "bool" else bias
+    return query * _scale(query, scale), _spread(key, query), cast(bias, dtype_of(query))
+
+
+def _spread(x: Expr, query: Expr) -> Expr:
+    return ops.broadcast_to(as_wide(_for_each_query_head(x, query)), (*shape_of(query)[:-2], *shape_of(x)[-2:]))
 
 
 def _for_each_own_head(gradient: Expr, x: Expr) -> Expr:
@@ -100,10 +121,14 @@ def flash_attention_backward(
 ) -> tuple[Expr, Expr, Expr]:  # fmt: skip
     if dropout != 0:
         raise Declined("dropout")
-    weights = ops.exp(_logits(query, key, attn_mask, causal, scale) - ops.expand_dims(log_totals, -1))
-    gradient, query = as_wide(gradient), as_wide(query)
-    keys, values = (as_wide(_for_each_query_head(x, query)) for x in (key, value))
+    gradient = as_wide(gradient)
+    keys, values = (_spread(x, query) for x in (key, value))
     expected = ops.sum(gradient * as_wide(result), -1, keepdims=True)
+    if _is_long(query, key):
+        operands = *_operands(query, key, attn_mask, scale), values, gradient, log_totals, ops.squeeze(expected, -1)
+        found = attention_gradients(*operands, causal)
+        return found[0] * _scale(query, scale), _for_each_own_head(found[1], key), _for_each_own_head(found[2], value)
+    weights = ops.exp(_logits(query, key, attn_mask, causal, scale) - ops.expand_dims(log_totals, -1))
     of_logits = weights * (ops.matmul(gradient, swapped(values)) - expected) * _scale(query, scale)
-    of_keys, of_values = ops.matmul(swapped(of_logits), query), ops.matmul(swapped(weights), gradient)
+    of_keys, of_values = ops.matmul(swapped(of_logits), as_wide(query)), ops.matmul(swapped(weights), gradient)
     return ops.matmul(of_logits, keys), _for_each_own_head(of_keys, key), _for_each_own_head(of_values, value)

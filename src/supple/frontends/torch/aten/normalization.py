@@ -31,10 +31,9 @@ def _standardized(x: Expr, axes: Sequence[int], epsilon: float) -> tuple[Expr, E
     """`x` with mean 0 and variance 1 over `axes`; then its mean, its inverse deviation and its variance."""
     wide = as_wide(x)
     mean = ops.mean(wide, axes, keepdims=True)
-    deviations = wide - mean
-    variance = ops.mean(ops.square(deviations), axes, keepdims=True)
+    variance = ops.mean(ops.square(wide - mean), axes, keepdims=True)
     inverse = ops.rsqrt(variance + epsilon)
-    return deviations * inverse, mean, inverse, variance
+    return (wide - mean) * inverse, mean, inverse, variance  # subtracting twice is cheaper than storing
 
 
 def _affine(x: Expr, weight: Expr | None, bias: Expr | None, axis: int = -1) -> Expr:

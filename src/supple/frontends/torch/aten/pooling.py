@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from supple import arith, ops
 from supple.arith import Dim
-from supple.frontends.torch.aten.common import batched, named, unbatched, with_shape
+from supple.frontends.torch.aten.common import as_wide, batched, named, unbatched, with_shape
 from supple.frontends.torch.convert import Context, Converter, Result, define
 from supple.ir.expr import OPERATORS, Expr
-from supple.ir.values import shape_of
+from supple.ir.values import rank_of, shape_of
+
+_MOST_WINDOWS = 4
 
 
 def _pooled(name: str, rank: int, call: Context, x: Expr, *options: Any, **named_options: Any) -> Result:
@@ -64,12 +68,38 @@ def _max_pool_backward(rank: int, call: Context, gradient: Expr, x: Expr, *rest:
     return with_shape(total, shape_of(x))
 
 
+def _windowed_max_pool_backward(
+    rank: int, call: Context, gradient: Expr, x: Expr, window: Sequence[int], strides: Sequence[int],
+    padding: Sequence[int], dilation: Sequence[int], ceil_mode: bool, offsets: Expr,
+) -> Expr:  # fmt: skip
+    """Where few windows cover a pixel, it asks each of them. That fuses, and suits any layout."""
+    taps, steps, margins, gaps = ([*y] * (rank // len(y)) for y in (window, strides or window, padding, dilation))
+    sizes = shape_of(x)[-rank:]
+    covering = [((count - 1) * gap) // step + 1 for count, step, gap in zip(taps, steps, gaps, strict=True)]
+    if not all(isinstance(y, int) for y in (*covering, *steps)) or math.prod(covering) > _MOST_WINDOWS:
+        return _max_pool_backward(rank, call, gradient, x, offsets)
+
+    def seen(y: Expr, back: Sequence[int], fill: int) -> Expr:
+        widths = list[Dim]([0, 0]) * (rank_of(y) - rank)
+        for axis, size, step, margin, count in zip(range(-rank, 0), sizes, steps, margins, back, strict=True):
+            y, before = ops.repeat(y, step, axis), count * step - margin
+            widths += [before, size - before - shape_of(y)[axis]]
+        return ops.nn.pad(y, widths, pad_value=fill)
+
+    def share(back: Sequence[int]) -> Expr:
+        own = ops.reshape(ops.arange(arith.product(sizes)), sizes)
+        return ops.where(ops.equal(seen(offsets, back, -1), own), as_wide(seen(gradient, back, 0)), 0)
+
+    return reduce(ops.add, map(share, itertools.product(*map(range, covering))))
+
+
 _CONVERTERS: dict[str, Converter] = {
     "max_pool{0}d max_pool{0}d_with_indices": _max_pool,
     "avg_pool{0}d": _avg_pool,
     "adaptive_max_pool{0}d": partial(_adaptive_pool, "adaptive_max_pool"),
     "adaptive_avg_pool{0}d _adaptive_avg_pool{0}d": partial(_adaptive_pool, "adaptive_avg_pool"),
-    "max_pool{0}d_with_indices_backward adaptive_max_pool{0}d_backward": _max_pool_backward,
+    "max_pool{0}d_with_indices_backward": _windowed_max_pool_backward,
+    "adaptive_max_pool{0}d_backward": _max_pool_backward,
     "avg_pool{0}d_backward": _avg_pool_backward,
     "_adaptive_avg_pool{0}d_backward": _adaptive_avg_pool_backward,
 }

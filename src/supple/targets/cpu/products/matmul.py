@@ -19,7 +19,7 @@ from functools import partial
 
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
-from supple.kernel.axes import merge_contiguous, split_axes, stride, strides
+from supple.kernel.axes import merge_axes, merge_contiguous, split_axes, stride, strides
 from supple.kernel.constants import Constants
 from supple.kernel.cost import is_cheap
 from supple.kernel.expr import Buffer, Expr, Index, Load, Reduce, Var
@@ -31,17 +31,22 @@ from supple.kernel.stmt import Stage
 from supple.kernel.walk import loads, reductions, replace_nodes, split_offset, substitute, symbols_in
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.nests import LINE_BYTES, guess, prefetch, prefetch_row, task_index
+from supple.targets.cpu.products.long_sums import split_sum
 from supple.targets.cpu.products.matvec import schedule_few_rows
 from supple.targets.cpu.products.micro import multiply_add_of
 from supple.targets.cpu.products.product import Product, in_memory_order, is_packable
 from supple.targets.cpu.products.tile import Lookahead, RowTiles, Tile, multiply
+from supple.targets.cpu.rows import schedule_reduction
 from supple.targets.cpu.transpose import transpose
 
 _FEW_ROWS = 4  # with more, arithmetic takes longer than reading the weights
 _MOST_PASSES = 4
 _ROWS_AHEAD = 8
+_CROWDING_STEP = 128  # elements
 _LONGEST_WHOLE_SUM = 800  # steps. Up to here, reading a panel from the second-level cache costs less than slices do
 _LEAST_REUSE = 16  # of each element, from which a sum that misses the tile is worth a word
+
+_Places = Callable[[Sequence[Dim]], Sequence[Dim]]
 
 
 def schedule_contraction(loops: Loops, stage: Stage, constants: Constants, cpu: CPU) -> bool | Declined:
@@ -56,8 +61,14 @@ def schedule_contraction(loops: Loops, stage: Stage, constants: Constants, cpu: 
     cycles = {swapped: _cycles(stage, form, constants, cpu) for swapped, form in forms.items()}
     if min(cycles.values()) == math.inf:
         return False  # each weight is used once or twice, so a plain sum reads memory as fast as it can be read
-    product = Product(loops, stage, min(cycles, key=cycles.__getitem__), constants, cpu)
-    rows = product.m.extent
+    swapped = min(cycles, key=cycles.__getitem__)
+    split = split_sum(loops, stage, forms[swapped], is_packable(forms[swapped], constants), cpu)
+    _write(Product(loops, split[0] if split else stage, swapped, constants, cpu), cpu)
+    return not split or schedule_reduction(loops, split[1], constants, cpu)
+
+
+def _write(product: Product, cpu: CPU) -> None:
+    loops, rows = product.loops, product.m.extent
     few = min(product.tile.height, _FEW_ROWS) if product.packed and not product.has_many_rows else 0
     for count in range(1, few + 1):
         if not arith.prove_ne(rows, count):
@@ -71,7 +82,6 @@ def schedule_contraction(loops: Loops, stage: Stage, constants: Constants, cpu: 
     if not arith.prove_le(rows, few):
         with loops.when(as_expr(rows) > few if few else as_expr(True)):
             _Schedule(product, few + 1, cpu).write()
-    return True
 
 
 def _reuses_its_terms(stage: Stage) -> bool:
@@ -93,7 +103,9 @@ def _cycles(stage: Stage, form: Contraction, constants: Constants, cpu: CPU) -> 
     last, is_packed = form.columns[-1], is_packable(form, constants)
     if not is_packed and rows <= 2 and all(isinstance(axis.extent, int) for axis in form.rows):
         return math.inf
-    packing = 0 if is_packed else 1 / cpu.lanes if form.right.stride(last) == 1 else 0.5
+    merged, column = merge_axes(replace(stage, value=form.right.codes), form.columns, "n")
+    turning = 3 if None in strides(merged.value, column) else 0.5  # a gather that divides for each lane is slow
+    packing = 0 if is_packed else 1 / cpu.lanes if form.right.stride(last) == 1 else turning
     writing = 0 if stride(stage.buffer, stage.indices, last) == 1 else 0.5
     width = Tile.choose(cpu, multiply_add_of(cpu, form.product.dtype), rows, columns).width
     padded = -(-columns // width) * width
@@ -191,21 +203,20 @@ class _Schedule:
         first = at * self.blocking.slice_depth
         depth = [arith.minimum(self.blocking.slice_depth, product.depth[0] - first), *product.depth[1:]]
         # Axes that only a decoding needs are one axis for the tile.
-        steps = [arith.product(depth)] if len(depth) > 1 and self._is_one_run() else depth
+        is_one_run, is_copied = len(depth) > 1 and self._is_one_run(), self._copies_left()
+        steps = [arith.product(depth)] if is_one_run or (is_copied and not product.packed) else depth
 
         def whole(k: Sequence[Dim]) -> tuple[Dim, ...]:
             return first + k[0], *k[1:]
 
         def parted(k: Sequence[Dim]) -> Sequence[Dim]:
-            return k if steps is depth else arith.unravel(k[0], [self.blocking.slice_depth, *depth[1:]])
+            return k if len(k) == len(depth) else arith.unravel(k[0], [self.blocking.slice_depth, *depth[1:]])
 
-        widened = None
-        if self._copies_left():
-            widened = loops.allocate("left", (self.block_height, *self.panel_shape[:-1]), product.dtype, "thread")
-            with loops.grid("i", (block.rows, *steps[:-1])) as (row, *outer):
-                with loops.loop("k", steps[-1], "vectorized") as k:
-                    place = parted((*outer, k))
-                    loops.store(widened, (row, *place), product.left(batch, block.first_row + row, whole(place)))
+        def read_left(row: Dim, k: Sequence[Dim]) -> Expr:
+            return product.left(batch, self._inside(row), whole(parted(k)))
+
+        if is_copied:
+            read_left = self._copy_left(block, steps if is_one_run else depth, parted, whole)  # type: ignore[assignment]
 
         copies = None
         if not product.packed:
@@ -228,11 +239,6 @@ class _Schedule:
             following = self._following(block.table, number, panel, panels, at) if product.packed else 0
 
             def tile(position: Dim, first_row: Dim, shape: Tile) -> None:
-                def left(row: Dim, k: Sequence[Dim]) -> Expr:
-                    if widened is not None:
-                        return widened[first_row - block.first_row + row, *parted(k)]
-                    return product.left(batch, self._inside(first_row + row), whole(parted(k)))
-
                 def right(k: Sequence[Dim], column: Dim) -> Expr:
                     return packed(parted(k), column) if copy is None else copy[slot, *parted(k), column]
 
@@ -251,9 +257,32 @@ class _Schedule:
                     lookahead = partial(ahead.fetch, loops, self._sharing(block), position - block.first_tile)
                 else:
                     lookahead = partial(self._prefetch_rows, batch, first_row + shape.height, first)
-                multiply(loops, shape, steps, left, right, write, lookahead)
+                multiply(loops, shape, steps, lambda row, k: read_left(first_row + row, k), right, write, lookahead)
 
             self.row_tiles.each(loops, block.first_tile, block.last_tile, tile)
+
+    def _copy_left(
+        self, block: _Block, steps: Sequence[Dim], parted: _Places, whole: _Places
+    ) -> Callable[[Dim, Sequence[Dim]], Expr]:
+        """Copies a slice of the block's rows, in the order of their memory. Gives the way to read the copy."""
+        loops, product, depth = self.loops, self.product, self.panel_shape[:-1]
+        if self._has_rows_last():
+            loops.note("transposed operand copied")
+            copy = loops.allocate("left", (*depth, arith.round_up(self.block_height, 32) + 16), product.dtype, "thread")
+            with loops.grid("k", steps) as k, loops.loop("i", block.rows, "vectorized") as row:
+                loops.store(copy, (*parted(k), row), product.left(block.batch, block.first_row + row, whole(parted(k))))
+            return lambda row, k: copy[*parted(k), row - block.first_row]
+        copy = loops.allocate("left", (self.block_height, *depth), product.dtype, "thread")
+        with loops.grid("i", (block.rows, *steps[:-1])) as (row, *outer):
+            with loops.loop("k", steps[-1], "vectorized") as step:
+                place = parted((*outer, step))
+                loops.store(copy, (row, *place), product.left(block.batch, block.first_row + row, whole(place)))
+        return lambda row, k: copy[row - block.first_row, *parted(k)]
+
+    def _has_rows_last(self) -> bool:
+        """Whether the left operand lies transposed, as it does in the gradient of a weight."""
+        left = self.form.left
+        return left.stride(self.product.m) == 1 and not left.lookups and left.stride(self.form.product.axes[-1]) != 1
 
     def _inside(self, row: Dim) -> Dim:
         return arith.minimum(row, self.product.m.extent - 1) if self.row_tiles.whole else row
@@ -281,13 +310,15 @@ class _Schedule:
         )
 
     def _copies_left(self) -> bool:
-        """Whether to copy the left operand's block: to convert it only once, or because its rows lie so far apart
-        that they all fall into the same sets of the caches."""
+        """Whether to copy the left operand's block: to convert it only once, or because its rows or steps lie so
+        far apart that they all fall into the same sets of the caches."""
         left, micro = self.form.left, self.product.micro
         if not _is_as_stored(left, micro.left) or left.lookups:
             return True
         if micro.depth > 1 and left.stride(self.form.product.axes[-1]) != 1:
             return True
+        if self._has_rows_last():
+            return guess(left.stride(self.form.product.axes[-1]) or 1, 1) % _CROWDING_STEP == 0
         step = left.stride(self.product.m)
         is_aliased = isinstance(step, int) and step * dtypes.itemsize(micro.left) % 4096 == 0 and step != 0
         return is_aliased and self.blocking.panels >= 6 and not self.product.packed
@@ -325,9 +356,7 @@ class _Schedule:
                     at = {g: batch, m: first_row + row, n: first_column + column}
                     prefetch_row(self.loops, access.buffer[arith.substitute(offset, at)], column)
 
-    def _pack(
-        self, panels: Buffer, depth: Sequence[Dim], block: _Block, whole: Callable[[Sequence[Dim]], Sequence[Dim]]
-    ) -> None:
+    def _pack(self, panels: Buffer, depth: Sequence[Dim], block: _Block, whole: _Places) -> None:
         """Copies a block's columns of the right operand into `panels`, and zeroes the rest of the last one."""
         loops, product, right, width, columns = self.loops, self.product, self.form.right, self.width, block.columns
         first_column = block.column_block * self.block_width
@@ -339,12 +368,14 @@ class _Schedule:
         with loops.when(as_expr(columns % width) > 0), loops.grid("k", depth) as k:
             with loops.loop("c", width, "vectorized") as column:
                 loops.store(panels, (count - 1, *k, column), 0)
-        if run := self._consecutive_axes():
+        is_turned = bool(turned := self._consecutive_axes(-1))  # as the taps of a transposed convolution are
+        if run := turned or self._consecutive_axes(1):
             others, sizes = [at for at in range(len(depth)) if at not in run], [depth[at] for at in run]
             with loops.grid("k", (count, *(depth[at] for at in others))) as (panel, *outer):
 
                 def point(offset: Dim) -> list[Dim]:
-                    places = zip((*others, *run), (*outer, *arith.unravel(offset, sizes)), strict=True)
+                    within = arith.unravel(arith.product(sizes) - 1 - offset if is_turned else offset, sizes)
+                    places = zip((*others, *run), (*outer, *within), strict=True)
                     return [position for _, position in sorted(places)]
 
                 transpose(
@@ -369,13 +400,13 @@ class _Schedule:
                 with loops.loop("panel", full) as step, loops.loop("c", valid, "vectorized") as column:
                     loops.store(panels, (first + step, *k, column), read(k, (first + step) * width + column))
 
-    def _consecutive_axes(self) -> list[int]:
+    def _consecutive_axes(self, direction: int) -> list[int]:
         """The axes of the sum, by position and outermost first, that together walk a slice of the right operand."""
         right, axes = self.form.right, self.form.product.axes
         run: list[int] = []
         for axis in reversed(in_memory_order(right, axes)):
             span = arith.product(axes[at].extent for at in run)
-            if right.stride(axis) != span or (0 in run and self.slices != 1):
+            if right.stride(axis) != direction * span or (0 in run and self.slices != 1):
                 break
             run.insert(0, axes.index(axis))
         return run
@@ -387,7 +418,9 @@ class _Schedule:
             product.finish(block.batch, block.first_row + row, block.column_block * self.block_width + column, total)
 
         if stride(stage.buffer, stage.indices, product.n) not in (1, None) and product.m.extent != 1:
-            transpose(loops, self.cpu, block.rows, block.columns, lambda *at: block.sums[at], finish)
+            transpose(
+                loops, self.cpu, block.rows, block.columns, lambda *at: block.sums[at], finish, write_in_order=True
+            )
             return
         with loops.loop("i", block.rows) as row, loops.loop("j", block.columns, "vectorized") as column:
             finish(row, column, block.sums[row, column])

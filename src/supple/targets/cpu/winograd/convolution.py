@@ -1,14 +1,11 @@
-"""Winograd's algorithm for 3x3 convolutions with constant weights.
+"""Winograd's algorithm for 3x3 convolutions.
 
 A square of `size` by `size` outputs needs `(size + 2)**2` products for each pair of channels rather than `9 * size**2`.
 Inputs and weights are evaluated as polynomials at a few points, the values are multiplied (a matrix product over the
-channels for each point), and the outputs are interpolated. The weights are transformed at compile time, the inputs in a
-first parallel loop, and the outputs by the task that made them, together with the epilogue.
+channels for each point), and the outputs are interpolated. The weights are transformed first, the inputs in one
+parallel loop, and the outputs by the task that made them, together with the epilogue.
 
-The points come in pairs of opposite sign, so the transforms share their even and odd halves. They lie near 1 in
-magnitude, which keeps the error within about ten times that of the direct sum.
-
-That error is relative to the largest input of a square, so two cases get the direct sum. One is weights so plain that
+The error is relative to the largest input of a square, so two cases get the direct sum. One is weights so plain that
 the direct sum may be exact, as in counting neighbours. The other is a square whose outputs are not finite, or differ by
 orders of magnitude from pixel to pixel: then an input has reached outputs that should never have read it.
 """
@@ -16,35 +13,35 @@ orders of magnitude from pixel to pixel: then an input has reached outputs that 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial, reduce
-
-import numpy as np
+from functools import partial, reduce
 
 from supple import arith
 from supple.arith import Dim, Symbol
 from supple.kernel.axes import split_axes
 from supple.kernel.constants import Constants, Packing
-from supple.kernel.evaluate import Array
 from supple.kernel.expr import Buffer, Expr, Reduce
 from supple.kernel.loops import Loops
 from supple.kernel.patterns import Contraction, Declined
 from supple.kernel.reduction import reduce_along, store
-from supple.kernel.scalar import apply, fma, select
+from supple.kernel.scalar import apply, as_expr, select
 from supple.kernel.stmt import Stage
 from supple.kernel.walk import reductions, replace_nodes, substitute
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.nests import guess, named, task_index
 from supple.targets.cpu.products.micro import multiply_add_of
 from supple.targets.cpu.products.tile import Lookahead, RowTiles, Tile, multiply
+from supple.targets.cpu.winograd.transforms import (
+    POINTS,
+    TRANSFORM_CYCLES,
+    in_two_dimensions,
+    transform_inputs,
+    transform_outputs,
+)
+from supple.targets.cpu.winograd.weights import are_plain, arrange, seem_plain, transform_in_call
 
-_POINTS = {2: (1.0,), 4: (0.625, 1.5)}  # with their opposites, 0 and infinity
 _WEIGHT_CYCLES = 0.8  # to stream one weight from memory, on each core
-_TRANSFORM_CYCLES = 6  # for one vector of transformed values, on the way in or out
-_PLAIN_BITS = 12  # which leave half of a float32 to the inputs and the sum
-_PLAIN_VALUES = 16
-_SAMPLE = 4096  # weights
+_PACKING_CYCLES = 1.0  # to make one weight in the call
 _WIDEST_RANGE = 2.0**14  # between the pixels of a square, in the sizes of their outputs
 
 
@@ -60,9 +57,10 @@ class Winograd:
     dx: Symbol
     c: Symbol
     size: int
+    is_constant: bool  # of the weights
 
     @staticmethod
-    def match(stage: Stage, form: Contraction, cpu: CPU) -> Winograd | None:
+    def match(stage: Stage, form: Contraction, constants: Constants, cpu: CPU) -> Winograd | None:
         """The stage as a convolution of `form.left`, if the algorithm applies and should save time."""
         if form.batch or len(form.columns) != 1 or len(form.rows) < 2 or len(form.product.axes) != 3:
             return None
@@ -72,113 +70,26 @@ class Winograd:
         for tap, at in ((dy, y), (dx, x)):
             if tap.extent != 3 or data.stride(tap) is None or data.stride(tap) != data.stride(at):
                 return None
+        is_constant = constants.determine(form.right.value, (dy, dx, c, n))
+        is_static = isinstance(c.extent * n.extent, int) and c.extent * n.extent != 0
+        if form.right.lookups or not is_static:
+            return None
         images, pair = guess(arith.product(axis.extent for axis in form.rows[:-2]), 1), guess(c.extent * n.extent)
 
         def cycles(products: int, rows: int, transformed: int) -> float:
             multiplying = max(rows / (2 * cpu.lanes), _WEIGHT_CYCLES) + 0.3 * min(
                 rows / (2 * cpu.lanes), _WEIGHT_CYCLES
             )
-            return products * (pair * multiplying + rows * transformed * _TRANSFORM_CYCLES / cpu.lanes)
+            packing = 0 if is_constant else _PACKING_CYCLES
+            return products * (pair * (multiplying + packing) + rows * transformed * TRANSFORM_CYCLES / cpu.lanes)
 
         def cycles_at(size: int) -> float:
             squares = images * -(-guess(y.extent) // size) * -(-guess(x.extent) // size)
             return cycles((size + 2) ** 2, squares, guess(c.extent + n.extent))
 
-        size = min(_POINTS, key=cycles_at)
+        size = min(POINTS, key=cycles_at)
         pays = cycles_at(size) < 0.85 * cycles(9, images * guess(y.extent) * guess(x.extent), 0)
-        return Winograd(stage, form, y, x, dy, dx, c, size) if pays else None
-
-
-@cache
-def _matrices(size: int) -> tuple[Array, Array]:
-    """The transforms of the inputs and of the weights. Row 0 is for the point 0, and the last for infinity."""
-    points = [0.0, *(sign * point for point in _POINTS[size] for sign in (1, -1))]
-    others = [np.polynomial.polynomial.polyfromroots([q for q in points if q != p]) for p in points]
-    inputs = np.array([*(np.append(row, 0) for row in others), np.polynomial.polynomial.polyfromroots(points)])
-    weights = [
-        p ** np.arange(3) / np.polynomial.polynomial.polyval(p, row) for p, row in zip(points, others, strict=True)
-    ]
-    return inputs.round(12), np.array([*weights, [0, 0, 1]])
-
-
-def _combination(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
-    terms = sorted(((c, v) for c, v in zip(coefficients, values, strict=True) if c), key=lambda term: term[0] != 1)
-    total = terms[0][1] * float(terms[0][0])
-    for coefficient, value in terms[1:]:
-        total = total + value if coefficient == 1 else fma(value, float(coefficient), total)
-    return total
-
-
-def _transform_inputs(size: int, values: Sequence[Expr]) -> list[Expr]:
-    matrix = _matrices(size)[0]
-    result = [_combination(matrix[0], values)]
-    for row in matrix[1:-1:2]:  # the row for the opposite point differs in the signs of its odd entries
-        even, odd = (_combination(row[parity::2], values[parity::2]) for parity in (0, 1))
-        result += [even + odd, even - odd]
-    return [*result, _combination(matrix[-1], values)]
-
-
-def _transform_outputs(size: int, values: Sequence[Expr]) -> list[Expr]:
-    pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
-    return [
-        _combination(
-            [power == 0, *(point**power for point in _POINTS[size]), power == size - 1],
-            [values[0], *(a - b if power % 2 else a + b for a, b in pairs), values[-1]],
-        )
-        for power in range(size)
-    ]
-
-
-def _in_two_dimensions(
-    loops: Loops,
-    count: Dim,
-    span: int,
-    transform: Callable[[Sequence[Expr]], list[Expr]],
-    read: Callable[[Dim, Dim, Dim], Expr],
-    write: Callable[[Dim, Dim, Dim, Expr], None],
-    lanes: int,
-) -> None:
-    """Transforms the columns and then the rows of a square, for each of `count` channels."""
-    results = len(transform([read(0, 0, 0)] * span))
-    with loops.loop("vector", arith.ceildiv(count, lanes)) as vector:
-        half, valid = (
-            loops.allocate("half", (results, span, lanes), "float32"),
-            arith.minimum(lanes, count - vector * lanes),
-        )
-        with loops.loop("j", span) as j, loops.loop("lane", valid, "vectorized") as lane:
-            column = [loops.let("value", read(i, j, vector * lanes + lane)) for i in range(span)]
-            for at, value in enumerate(transform(column)):
-                loops.store(half, (at, j, lane), value)
-        with loops.loop("i", results) as i, loops.loop("lane", valid, "vectorized") as lane:
-            for at, value in enumerate(transform([loops.let("value", half[i, j, lane]) for j in range(span)])):
-                write(i, at, vector * lanes + lane, value)
-
-
-def _arrange_plain(weights: Array, packed: Array) -> None:
-    """From (dy, dx, channel, column) to (column block, tap, panel, channel, column)."""
-    blocks, taps, panels, channels, width = packed.shape
-    if missing := blocks * panels * width - weights.shape[-1]:
-        weights = np.pad(weights, [(0, 0)] * 3 + [(0, missing)])
-    by_tap = packed.reshape(blocks, 3, taps // 3, panels, channels, width)
-    by_tap[...] = weights.reshape(3, 3, channels, blocks, panels, width).transpose(3, 0, 1, 4, 2, 5)
-
-
-def _arrange(size: int, weights: Array, packed: Array) -> None:
-    """In each column block, the transformed weights by point, and after them the plain ones by tap."""
-    blocks, matrix = len(packed), _matrices(size)[1]
-    planes, points = packed.reshape(blocks, packed.shape[1], -1), len(matrix) ** 2
-    _arrange_plain(weights, packed[:, points:])
-    with np.errstate(all="ignore"):
-        np.matmul(np.kron(matrix, matrix).astype(np.float32), planes[:, points:], out=planes[:, :points])
-
-
-def _are_plain(weights: Array) -> bool:
-    """Whether they are small multiples of one power of two, or take only a few values. A sample tells."""
-    channels, columns = (max(size // math.isqrt(_SAMPLE // 9), 1) for size in weights.shape[2:])
-    sample = weights[:, :, ::channels, ::columns]
-    with np.errstate(all="ignore"):
-        steps = np.ldexp(sample, _PLAIN_BITS - np.frexp(np.abs(sample).max())[1])
-    return bool((steps == np.rint(steps)).all() or len(np.unique(sample)) <= _PLAIN_VALUES)
+        return Winograd(stage, form, y, x, dy, dx, c, size, is_constant) if pays else None
 
 
 def schedule_winograd(loops: Loops, stage: Stage, constants: Constants, cpu: CPU) -> bool | Declined:
@@ -186,13 +97,11 @@ def schedule_winograd(loops: Loops, stage: Stage, constants: Constants, cpu: CPU
         return False
     stage = split_axes(stage)
     forms = filter(None, (Contraction.match(stage, swapped) for swapped in (False, True)))
-    conv = next(filter(None, (Winograd.match(stage, form, cpu) for form in forms)), None)
+    conv = next(filter(None, (Winograd.match(stage, form, constants, cpu) for form in forms)), None)
     if conv is None:
         return False
     weights, axes = conv.form.right, (conv.dy, conv.dx, conv.c, *conv.form.columns)
-    if weights.lookups or not constants.determine(weights.value, axes):
-        return Declined("its weights are not constants")
-    if constants.ask(_are_plain, weights.value, axes):
+    if conv.is_constant and constants.ask(are_plain, weights.value, axes):
         return Declined("its weights have so few significant bits or values that the direct sum may be exact")
     _write(loops, conv, constants, cpu)
     return True
@@ -212,8 +121,15 @@ def _write(loops: Loops, conv: Winograd, constants: Constants, cpu: CPU) -> None
 
     sharing = all_tiles // -(-all_tiles // tiles)
     packed_shape = (all_panels // panels, points + 9, panels, guess(c.extent), width)
-    packed = Buffer(loops.names.fresh("weights"), packed_shape, "float32")
-    constants.pack(Packing(packed, form.right.value, (conv.dy, conv.dx, c, n), partial(_arrange, size)))
+    axes, is_plain = (conv.dy, conv.dx, c, n), as_expr(False)
+    if conv.is_constant:
+        packed = Buffer(loops.names.fresh("weights"), packed_shape, "float32")
+        constants.pack(Packing(packed, form.right.value, axes, partial(arrange, size)))
+    else:
+        loops.note("weights transformed in the call")
+        packed = loops.allocate("weights", packed_shape, "float32", "global")
+        is_plain = loops.let("plain", seem_plain(loops, form.right, axes))
+        transform_in_call(loops, form.right, axes, size, packed, cpu)
     # Each plane is an odd number of cache lines long, or the planes would compete for the same few sets.
     inputs = loops.allocate("inputs", (points, arith.round_up(squares * c.extent, 32) + 16), "float32", "global")
     products = loops.allocate("products", (points, tiles * tile.height * panels * width + 16), "float32", "thread")
@@ -240,7 +156,7 @@ def _write(loops: Loops, conv: Winograd, constants: Constants, cpu: CPU) -> None
         def write(i: Dim, j: Dim, channel: Dim, value: Expr) -> None:
             loops.store(inputs, (i * span + j, square * c.extent + channel), value)
 
-        _in_two_dimensions(loops, c.extent, span, partial(_transform_inputs, size), read, write, cpu.lanes)
+        in_two_dimensions(loops, c.extent, span, partial(transform_inputs, size), read, write, cpu.lanes)
 
     with task_index(loops, counts) as (row_block, block):
         first_tile, last_tile, first, last = row_tiles.block(loops, row_block, counts[0])
@@ -275,16 +191,17 @@ def _write(loops: Loops, conv: Winograd, constants: Constants, cpu: CPU) -> None
         with loops.loop("square", last - first) as square:
             image, own_top, own_left = corner(first + square)
             top, left = stepped_back(y, own_top), stepped_back(x, own_left)
-            _in_two_dimensions(
+            in_two_dimensions(
                 loops,
                 panels * width,
                 span,
-                partial(_transform_outputs, size),
+                partial(transform_outputs, size),
                 lambda i, j, column: products[i * span + j, square * panels * width + column],
                 lambda i, j, column, value: loops.store(outputs, (i, j, column), value),
                 cpu.lanes,
             )
-            with loops.when(_is_spoiled(loops, outputs, cpu)), loops.grid("again", (size, panels)) as (i, panel):
+            is_direct = is_plain | _is_spoiled(loops, outputs, cpu)
+            with loops.when(is_direct), loops.grid("again", (size, panels)) as (i, panel):
                 multiply(
                     loops,
                     replace(tile, height=size, unroll=1),

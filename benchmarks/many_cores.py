@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -67,33 +66,46 @@ def largest(size: arith.Dim) -> int:
     return max(size, 0)
 
 
-def predict(module: supple.Module, inputs: tuple, cores: int, machine: Machine) -> tuple[float, dict[str, float]]:
-    """Seconds for the schedule that so many cores get, and the kernels' part of them that is lost."""
-    target = supple.Target(f"llvm -num-cores={cores}")
-    module = supple.pipeline.get_default_pipeline(target)(module)
-    kernels = module.kernels
-    supple.set_num_threads(1)
-    total, lost = 0.0, {}
-    for timed in supple.profile(module, inputs, target=target, repeats=3).kernels:
-        name = max((name for name in kernels if timed.name.endswith(name)), key=len)
-        loops = list(loops_of(kernels[name].body))
+def slowdown(module: supple.Module, inputs: tuple, cores: int, machine: Machine, seconds: float) -> float:
+    """The time on `cores` over that on one thread, for a scheduled module that takes `seconds` there."""
+    profile, total = supple.profile(module, inputs, repeats=1), 0.0
+    for kernel in profile.kernels:
+        name = max((name for name in module.kernels if kernel.name.endswith(name)), key=len)
+        loops = list(loops_of(module.kernels[name].body))
         whole = sum(loop.times * loop.cycles for loop in loops) or 1
-        working = timed.seconds * sum(loop.times * loop.cycles * loop.waves(cores) for loop in loops) / whole
-        moving = timed.bytes / min(cores * machine.bytes_per_core, machine.bytes_in_all) if cores > 1 else 0
-        barriers = timed.calls * sum(loop.times for loop in loops if loop.steps > 1) * (cores > 1)
-        seconds = max(working, moving) + barriers * (machine.barrier + cores * machine.barrier_per_core)
-        total, lost[name] = total + seconds, seconds - timed.seconds / cores
-    return total, lost
+        busiest = sum(loop.times * loop.cycles * loop.waves(cores) for loop in loops) / whole
+        moving = kernel.bytes / min(cores * machine.bytes_per_core, machine.bytes_in_all)
+        barriers = kernel.calls * sum(loop.times for loop in loops if loop.steps > 1)
+        total += max(busiest * seconds * kernel.seconds / profile.seconds, moving)
+        total += barriers * (machine.barrier + cores * machine.barrier_per_core)
+    return total / seconds
 
 
-def measure(module: supple.Module, inputs: tuple, cores: int) -> float:
-    executable, times = supple.compile(module, f"llvm -num-cores={cores}"), []
-    supple.set_num_threads(cores)
-    for _ in range(4):
-        start = time.perf_counter()
-        executable(*inputs)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+def timed(executable: supple.Executable, inputs: tuple, threads: int) -> float:
+    supple.set_num_threads(threads)
+    start = time.perf_counter()
+    executable(*inputs)
+    return time.perf_counter() - start
+
+
+def report(row: str, counts: list[int], available: int) -> None:
+    model, shape = load(row)
+    inputs = make_inputs(shape, 0)
+    source = supple.from_torch(model, inputs)
+    modules = {n: supple.pipeline.get_default_pipeline(supple.Target(f"llvm -num-cores={n}"))(source) for n in counts}
+    executables = {cores: supple.compile(module) for cores, module in modules.items()}
+    runs = [(cores, threads) for cores in counts for threads in dict.fromkeys((1, cores)) if threads <= available]
+    rounds = [
+        {(cores, threads): timed(executables[cores], inputs, threads) for cores, threads in runs} for _ in range(5)
+    ]
+    seconds = {run: min(times[run] for times in rounds) for run in runs}
+    print(f"\n{row}\n{'cores':>5}{'on one thread':>15}{'predicted':>11}{'measured ms':>13}{'efficiency':>12}")
+    supple.set_num_threads(1)
+    for cores in counts:
+        alone = seconds[cores, 1]
+        predicted = alone * slowdown(modules[cores], inputs, cores, Machine(), alone)
+        measured, efficiency = seconds.get((cores, cores), math.nan), seconds[1, 1] / cores / predicted
+        print(f"{cores:>5}{alone * 1e3:>15.1f}{predicted * 1e3:>11.1f}{measured * 1e3:>13.1f}{efficiency:>12.0%}")
 
 
 @torch.no_grad()
@@ -105,16 +117,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for row in arguments.rows:
-        model, shape = load(row)
-        inputs = make_inputs(shape, 0)
-        module, alone = supple.from_torch(model, inputs), 0.0
-        print(f"\n{row}\n{'cores':>5}{'predicted ms':>14}{'efficiency':>12}{'measured ms':>13}  loses most")
-        for cores in (1, *arguments.cores):
-            seconds, lost = predict(module, inputs, cores, Machine())
-            alone = alone or seconds
-            measured = f"{measure(module, inputs, cores) * 1e3:.1f}" if cores <= available else ""
-            worst = max(lost, key=lost.__getitem__) if cores > 1 else ""
-            print(f"{cores:>5}{seconds * 1e3:>14.1f}{alone / cores / seconds:>12.0%}{measured:>13}  {worst}")
+        report(row, sorted({1, *arguments.cores}), available)
 
 
 if __name__ == "__main__":

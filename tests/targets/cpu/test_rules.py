@@ -77,6 +77,11 @@ def pooled(x):
     return R.mean(normed, (2, 3), True)
 
 
+def tokens_as_pixels(x):
+    image = R.reshape(R.permute_dims(x @ weights(16, 32), (0, 2, 1)), (1, 32, 12, 12))
+    return R.nn.conv2d(R.nn.conv2d(image, weights(32, 1, 3, 3), padding=1, groups=32), weights(32, 32, 1, 1))
+
+
 def tied(tokens):
     table = weights(300, 64)
     return R.linear(R.nn.embedding(table, tokens), table)
@@ -150,6 +155,8 @@ TABLE = {
         0,
     ),
     "one tile": (lambda x: x @ weights(4096, 16), [(5, 4096)], "product", {"sum shared among threads", PACKED}, 0),
+    "tokens as pixels": (tokens_as_pixels, [(1, 144, 16)], "product reduction product", {"written into padding"}, 50000),
+    "constant bias": (lambda *x: sdpa(*x, weights(4, 49, 49)), [(4, 49, 32)] * 3, "attention", {"packed bias"}, 0),
     "depthwise": (
         between_pointwise(lambda x: R.nn.conv2d(x, weights(64, 1, 3, 3), groups=64), 64),
         [IMAGE],

@@ -20,17 +20,20 @@ from supple.ir.module import Module
 from supple.ir.types import TensorType
 from supple.ir.walk import leaves, map_blocks
 from supple.kernel import expr as scalars
-from supple.kernel.axes import is_in_order
+from supple.kernel.axes import canonical, is_in_order
 from supple.kernel.expr import Apply, Buffer, Const, Load
 from supple.kernel.loops import Loops
 from supple.kernel.patterns import is_heavy
+from supple.kernel.pieces import boundaries
 from supple.kernel.scalar import constant_value, indices
 from supple.kernel.stmt import Kernel, Stage
+from supple.kernel.tensor import index_space
 from supple.kernel.walk import (
     index_dims,
     loads,
     names_in,
     reductions,
+    split_offset,
     substitute,
     substitute_body,
     symbols_in,
@@ -43,15 +46,40 @@ from supple.targets.cpu.nests import LINE_BYTES, parallel_grid
 _PAGE_BYTES = 4096
 
 
+def _as_image(stage: Stage, pad: Stage, load: Load) -> tuple[Stage, Load]:
+    """`stage` and `load` in the shape of the interior of `pad`, if that is a reshape of it, as of tokens to pixels."""
+    axes, cuts, source = index_dims(pad.indices) or (), boundaries(pad), canonical(stage)
+    ends = [
+        [at for axis, at in cuts if axis == own] or [0, size] for own, size in zip(axes, pad.buffer.shape, strict=False)
+    ]
+    if source is None or any(len(pair) != 2 for pair in ends) or index_dims(load.indices) is None:
+        return stage, load
+    image = replace(stage.buffer, shape=tuple(last - first for first, last in ends))
+    read = [axis - first for axis, (first, _) in zip(axes, ends, strict=True)]
+    if image.size != stage.buffer.size or arith.ravel(read, image.shape) != split_offset(load.buffer, load.indices)[0]:
+        return stage, load
+    new, index = index_space(image.shape, "i")
+    places = zip(
+        index_dims(source.indices) or (),
+        arith.unravel(arith.ravel(index, image.shape), source.buffer.shape),
+        strict=True,
+    )
+    value = substitute(source.value, {axis: at for axis, at in places if isinstance(axis, Symbol)})
+    return Stage(image, new, indices(index), value), Load(image, indices(tuple(read)))
+
+
 def _merged(producer: Kernel, padder: Kernel) -> Kernel | None:
     """`producer`, writing the result of `padder`, if that only pads it."""
     match producer.body, padder.body:
         case [Stage() as stage], [
             Stage(_, _, _, Apply("if_then_else", (inside, Load() as load, Const() as fill))) as pad
         ]:
-            read, own, axes = index_dims(load.indices), index_dims(stage.indices) or (), index_dims(pad.indices) or ()
+            result = stage.buffer
         case _:
             return None
+    if load.buffer.ndim != pad.buffer.ndim:
+        stage, load = _as_image(stage, pad, load)
+    read, own, axes = index_dims(load.indices), index_dims(stage.indices) or (), index_dims(pad.indices) or ()
     if read is None or not (is_in_order(stage) and is_in_order(pad) and len(read) == len(own) == len(axes)):
         return None
     margins = [axis - at for axis, at in zip(axes, read, strict=True)]
@@ -79,7 +107,7 @@ def _merged(producer: Kernel, padder: Kernel) -> Kernel | None:
         else:
             with loops.loop("j", inner, "vectorized") as column, loops.when(is_border(column)):
                 loops.store(padded, (*place, column), fill)
-    buffers = tuple(padded if buffer == stage.buffer else buffer for buffer in producer.buffers)
+    buffers = tuple(padded if buffer == result else buffer for buffer in producer.buffers)
     body = (*loops.finish(), replace(stage, buffer=padded, indices=indices(tuple(shifted))))
     merged = replace(producer, params=(*buffers, *unbound_symbols(body, buffers)), body=body, private=True)
     return merged.noting(methods=["written into padding"])

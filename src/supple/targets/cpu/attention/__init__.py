@@ -16,7 +16,7 @@ from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.nests import guess
 
 
-def schedule_attention(loops: Loops, stage: Stage, _: Constants, cpu: CPU) -> bool | Declined:
+def schedule_attention(loops: Loops, stage: Stage, constants: Constants, cpu: CPU) -> bool | Declined:
     if not any(node.op == "softmax_mean" for node in reductions(stage.value)):
         return False
     stage = split_axes(stage)
@@ -34,5 +34,5 @@ def schedule_attention(loops: Loops, stage: Stage, _: Constants, cpu: CPU) -> bo
             schedule_few_queries(loops, stage, form, queries[::-1], most, cpu)
     if constant_value(few) is not True:
         with loops.when(~few):
-            schedule_blocks(loops, stage, form, queries, cpu)
+            schedule_blocks(loops, stage, form, queries, constants, cpu)
     return True

@@ -8,7 +8,7 @@ skipped, as `spans` describes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -17,8 +17,9 @@ import numpy as np
 from supple import arith, dtypes
 from supple.arith import Dim, Symbol
 from supple.kernel.axes import merge_axes
+from supple.kernel.constants import Constants
 from supple.kernel.cost import is_cheap
-from supple.kernel.expr import Apply, Buffer, Checked, Expr, Load, Reduce, Var
+from supple.kernel.expr import Buffer, Expr, Load, Reduce, Storage, Var
 from supple.kernel.loops import Loops
 from supple.kernel.operands import Operand
 from supple.kernel.patterns import Attention
@@ -26,8 +27,8 @@ from supple.kernel.reduction import inverse_total, reduce_along, store
 from supple.kernel.scalar import apply, as_expr, cast, fma, select
 from supple.kernel.stmt import Stage
 from supple.kernel.vector_math import exp_of_non_positive
-from supple.kernel.walk import reductions, replace_nodes, substitute, symbols_in
-from supple.nodes import post_order
+from supple.kernel.walk import loads, replace_nodes, substitute
+from supple.targets.cpu.attention.biases import biases_of, pack_biases
 from supple.targets.cpu.attention.spans import Spans
 from supple.targets.cpu.machine import CPU
 from supple.targets.cpu.nests import guess, named, task_index, with_lookups_made
@@ -41,16 +42,21 @@ _CROWDING_BYTES = 2048
 _DONE, _VISIBLE_KEYS, _ALL_KEYS = range(3)  # what a panel has still to go through
 
 
-def schedule_blocks(loops: Loops, stage: Stage, form: Attention, queries: Sequence[Symbol], cpu: CPU) -> None:
+def schedule_blocks(
+    loops: Loops, stage: Stage, form: Attention, queries: Sequence[Symbol], constants: Constants, cpu: CPU
+) -> None:
     """The lanes run along the last of `queries`, which are the form's."""
     loops.note("blocks of keys")
     outer = (*form.batch, *queries[:-1])
+    packed = {} if Spans.may_pay(form) else pack_biases(loops, form, outer, queries[-1], constants)
+    stage = replace(stage, value=replace_nodes(stage.value, packed))
     stage, g = merge_axes(stage, outer, "batch")
     stage, i = merge_axes(stage, queries[-1:], "query")
     stage, e = merge_axes(stage, form.features, "feature")
     merged = Attention.match(stage)
     assert merged is not None
     schedule = _Schedule(loops, stage, merged, (g, i, e), cpu)
+    schedule.packed_biases = {load.buffer for load in loads(*packed.values())}
     if Spans.may_pay(form):
         schedule.spans = Spans(loops, form, outer, queries[-1], schedule.tile.width, schedule.block_keys, cpu)
         schedule.spans.write()
@@ -59,6 +65,7 @@ def schedule_blocks(loops: Loops, stage: Stage, form: Attention, queries: Sequen
 
 class _Schedule:
     spans: Spans | None = None
+    packed_biases: Collection[Storage] = ()
 
     def __init__(self, loops: Loops, stage: Stage, form: Attention, axes: tuple[Symbol, ...], cpu: CPU) -> None:
         self.loops, self.stage, self.form, self.cpu = loops, stage, form, cpu
@@ -274,8 +281,9 @@ class _Schedule:
         """The logit, reading from scratch memory what it reads for each query, such as a mask or a bias."""
         loops, width, logit = self.loops, self.tile.width, self.form.logit
         valid, turned = arith.minimum(width, self.i.extent - query), dict[Expr, Expr]()
-        outside = post_order([logit], lambda x: () if x == self.form.dot or _reads(x) else x.operands)
-        for part in (x for x in outside if _reads(x) and self.i in symbols_in(x)):
+        for part in biases_of(self.form, self.i):
+            if isinstance(part, Load) and part.buffer in self.packed_biases:
+                continue
             copy = loops.allocate("bias", (self.block_keys, width), part.dtype, "thread")
             with loops.when(as_expr(valid) < width), loops.loop("j", keys) as row, self._lanes() as lane:
                 loops.store(copy, (row, lane), 0)
@@ -324,9 +332,3 @@ class _Schedule:
             store(loops, replace(stage, value=result), {self.g: batch, self.i: query + lane, self.e: feature})
 
         transpose(loops, self.cpu, self.e.extent, arith.minimum(self.tile.width, self.i.extent - query), read, write)
-
-
-def _reads(node: Expr) -> bool:
-    """Whether it touches memory or may fail, and so must not be evaluated for a lane past the last query."""
-    is_guard = isinstance(node, Apply) and node.op == "if_then_else"
-    return (is_guard or isinstance(node, Load | Checked)) and not reductions(node)

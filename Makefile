@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz fuzz-programs check-aarch64 check-install
-.PHONY: bench-train bench-cores bench-accelerate bench-serve check-ray check-gradients check-tvm
+.PHONY: check-windows bench-train bench-cores bench-accelerate bench-serve check-ray check-gradients check-tvm
 .PHONY: bench-onnx bench-quantized bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest check-families emulators
 
 demo: $(VENV)/.llm
@@ -99,7 +99,12 @@ fuzz-programs: $(VENV)/.dev
 	$(BIN)/python fuzz/programs.py $(ARGS)
 
 check-aarch64: $(VENV)/.dev emulators
-	$(BIN)/python tools/check_aarch64.py
+	$(BIN)/python tools/check_platform.py aarch64 $(ARGS)
+	$(BIN)/python tools/check_aarch64_kernels.py
+
+check-windows: $(VENV)/.dev
+	command -v wine || (apt-get update && apt-get install -y --no-install-recommends wine wine64)
+	$(BIN)/python tools/check_platform.py windows $(ARGS)
 
 check-cpus: $(VENV)/.dev emulators
 	$(BIN)/python tools/check_cpus.py

@@ -7,13 +7,12 @@ weights. The youngest collections go on, or short-lived cycles would swell the h
 from __future__ import annotations
 
 import gc
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from supple.arith.expr import forget_results
-from supple.runtime.constants import trim_heap
+from supple.native.systems import at_fork, host_system
 
 _NEVER = 1 << 30
 _YOUNG = 20_000  # allocations between collections, of which most are freed by then
@@ -28,7 +27,7 @@ def _release() -> None:
 
 
 # A forked child may lack the thread that would have released it.
-os.register_at_fork(after_in_child=_release)
+at_fork(after_in_child=_release)
 
 
 @contextmanager
@@ -45,4 +44,4 @@ def collecting_once() -> Iterator[None]:
         gc.collect(1)
     finally:
         _release()
-    trim_heap()
+    host_system().trim_heap()

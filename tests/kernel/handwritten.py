@@ -5,6 +5,7 @@ import itertools
 import math
 import mmap
 import re
+import sys
 import textwrap
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -31,9 +32,11 @@ def fenced(array: np.ndarray) -> np.ndarray:
     """A copy that ends where an unreadable page begins, so that a vector which strays past a tail crashes."""
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert (
-        ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    )
+    page = ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*page, 1, ctypes.byref(ctypes.c_uint32()))  # PAGE_NOACCESS
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
     copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy

@@ -14,6 +14,7 @@ SLICES = [slice(*bounds) for bounds in itertools.product((-9, -2, 1, 2**63 - 1),
 
 ROWS = [
     row("copy", ops.copy, torch.clone, X),
+    row("no grad", ops.grad.no_grad, lambda x: x.detach() + 0 * x, X),
     row("reshape", lambda x: ops.reshape(x, (N * 2, 3, M)), lambda x: x.reshape(len(x) * 2, 3, x.shape[2]), X),
     row(
         "reshape-of-transpose",

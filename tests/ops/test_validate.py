@@ -75,6 +75,7 @@ def test_every_operator_has_a_row():
     values = [b.value for row in rows for b in module_of(row.build, row.inputs)["main"].body.bindings]
     # These are tested with the pass, the schedule or the front end that they serve.
     elsewhere = (
+        "attention_gradients",
         "log_probabilities",
         "resampling",
         "rounding",

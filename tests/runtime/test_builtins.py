@@ -64,7 +64,7 @@ def test_to_device_copies(calls):
     assert (moved.device.device_type, moved.device.device_id) == (1, 3)
     assert np.array_equal(moved, ROWS) and not np.shares_memory(moved, ROWS)
     assert type(calls["to_device"](ROWS, 1, 0)) is np.ndarray
-    with pytest.raises(SuppleError, match="cuda:0"):
+    with pytest.raises(SuppleError, match=r"cuda:0|supple\[cuda\]"):
         calls["to_device"](ROWS, 2, 0)
 
 

@@ -3,6 +3,7 @@
 import operator
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import get_args
 
 import numpy as np
@@ -134,10 +135,13 @@ def triangle(mode):
 
 
 def test_recursion_reaches_the_stated_depth_and_no_further(mode):
-    exe = triangle(mode)
+    exe, previous = triangle(mode), threading.stack_size(16 << 20)  # the main thread's is small on Windows
+    with ThreadPoolExecutor(1) as thread:
+        deeper, deepest = thread.submit(exe, MAX_DEPTH + 1), thread.submit(exe, MAX_DEPTH)
+    threading.stack_size(previous)
     with pytest.raises(SuppleError, match=f"more than {MAX_DEPTH} deep"):
-        exe(MAX_DEPTH + 1)
-    assert exe(MAX_DEPTH) == sum(range(MAX_DEPTH + 1))
+        deeper.result()
+    assert deepest.result() == sum(range(MAX_DEPTH + 1))
 
 
 def test_recursion_does_not_overflow_a_small_stack(mode):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from typing import Annotated
 
@@ -58,6 +59,9 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # on Windows a pipe has a code page that lacks most letters
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
         app(arguments, prog_name="supple")
     except SuppleError as error:

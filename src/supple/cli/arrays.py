@@ -36,7 +36,6 @@ def check_suffix(path: Path) -> None:
 def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
     """The one array of an `.npy` file has the name "". Nothing is unpickled."""
     import numpy as np
-    import safetensors.numpy
 
     check_suffix(path)
     with file_errors("read", path):
@@ -50,6 +49,7 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
                 with zipfile.ZipFile(path) as archive:
                     return {x.filename.removesuffix(".npy"): _read_member(archive, x) for x in archive.infolist()}
             import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
+            import safetensors.numpy
 
             return dict(safetensors.numpy.load_file(path))
         except OSError:

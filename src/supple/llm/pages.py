@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from supple.errors import SuppleMemoryError
 from supple.llm.program import Layout, Tokens
+from supple.native.systems import host_system
 from supple.runtime.layouts import from_dlpack
 
 PAGE = 16
@@ -57,11 +58,10 @@ class Pool:
         self._untouched, self._resident_free = 1, set[int]()
         slots, kinds = (count + 1) * PAGE, [(shape[0], shape[1], dtype) for shape, dtype in layouts]
         try:
-            self._memory = mmap.mmap(-1, slots * token_bytes(layouts) + 1, flags=mmap.MAP_PRIVATE)
+            # With huge pages, a single token would take one for each head.
+            self._memory = host_system().reserve(mmap.mmap, slots * token_bytes(layouts) + 1, huge_pages=False)
         except (OSError, OverflowError):
             raise SuppleMemoryError(f"cannot reserve a cache of {count * PAGE:,} tokens: lower max_length") from None
-        if hasattr(mmap, "MADV_NOHUGEPAGE"):  # or a single token would take a huge page for each head
-            self._memory.madvise(mmap.MADV_NOHUGEPAGE)
         # Caches of one layout are one array, so that a page is copied in one assignment.
         self._stacks: dict[Any, NDArray[Any]] = {}
         start = 0
@@ -129,7 +129,7 @@ class Pool:
             for start in range(offset, offset + stack.nbytes, head):
                 low, high = -(-(start + first * slot) // mmap.PAGESIZE), (start + last * slot) // mmap.PAGESIZE
                 if low < high:
-                    self._memory.madvise(mmap.MADV_DONTNEED, low * mmap.PAGESIZE, (high - low) * mmap.PAGESIZE)
+                    host_system().discard(self._memory, low * mmap.PAGESIZE, (high - low) * mmap.PAGESIZE)
             offset += stack.nbytes
 
 

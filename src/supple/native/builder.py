@@ -8,7 +8,7 @@
     f.ret(loop.results[0])
 
 A Python number may stand for an operand. It takes the type of the operand beside it, or else `i64`.
-A module names no triple, so one module compiles for any 64-bit target.
+A module's text names no triple. So one that calls no system compiles for any 64-bit target.
 """
 
 from __future__ import annotations
@@ -51,10 +51,10 @@ Operand = Value | int | float
 class Module:
     """Functions and globals. `str(module)` is its LLVM IR."""
 
-    def __init__(self, architecture: str | None = None, *, is_optimized: bool = False) -> None:
+    def __init__(self, triple: str | None = None, *, is_optimized: bool = False) -> None:
         self.is_optimized = is_optimized
         """Whether its functions need only their stack slots turned into registers, and their constants folded."""
-        self.architecture = architecture
+        self.triple = triple
         """For the few routines that depend on it, if it is not this machine's."""
         self._definitions: dict[str, Function | str] = {}
         self._declarations: dict[str, str] = {}

@@ -1,8 +1,7 @@
 """The folder that holds every cache, and the rule for trusting what is in it.
 
 An entry is machine code or a pickle, so whoever can write one can run code as this user. The folder, its part and the
-entry must therefore each belong to this user or to root, and be writable by their owner alone. Each is opened through
-the one before and judged by its descriptor, so none can be swapped between the check and the read.
+entry must therefore each belong to this user or to an administrator, and be writable by nobody else.
 """
 
 from __future__ import annotations
@@ -13,10 +12,8 @@ import hashlib
 import io
 import os
 import re
-import stat
 import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,12 +22,12 @@ import numpy as np
 import platformdirs
 
 from supple.native.files import replacing
+from supple.native.systems import host_system
+from supple.native.systems.base import UntrustedError
 
-_OWN_NAME = re.compile(r"[0-9a-f]{64}|\.[0-9a-f.]+\.partial")  # the folder that a user names may hold other files
-
-
-class _UntrustedError(PermissionError):
-    pass
+_OWN_NAME = re.compile(
+    r"[0-9a-f]{64}|\.[0-9a-f.]+\.(partial|replaced)"
+)  # the folder that a user names may hold other files
 
 
 def cache_directory() -> Path | None:
@@ -48,28 +45,17 @@ def private_folder(part: str) -> Path | None:
         for folder in (root, root / part):
             if not folder.is_dir():
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _check(folder.stat(), folder)
+            host_system().check_private(folder)
     except OSError as error:
-        if isinstance(error, _UntrustedError):
+        if isinstance(error, UntrustedError):
             warnings.warn(f"Supple's cache is not used: {error}", RuntimeWarning, stacklevel=1)
         return None
     return root / part
 
 
-@contextlib.contextmanager
-def reading(entry: Path) -> Iterator[io.BufferedReader]:
+def reading(entry: Path) -> contextlib.AbstractContextManager[io.BufferedReader]:
     """Opens a file of a `private_folder`. Raises an OSError if it is missing or cannot be trusted."""
-    with contextlib.ExitStack() as descriptors:
-        descriptor = None
-        for path in (entry.parent.parent, entry.parent, entry):
-            name = path if descriptor is None else path.name
-            # Without O_NONBLOCK, opening a pipe would wait for a writer.
-            descriptor = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=descriptor)
-            descriptors.callback(os.close, descriptor)
-            _check(os.fstat(descriptor), path)
-        assert descriptor is not None
-        with open(descriptor, "rb", closefd=False) as file:
-            yield file
+    return host_system().open_private(entry)
 
 
 def writing(entry: Path) -> contextlib.AbstractContextManager[BinaryIO]:
@@ -102,10 +88,3 @@ def trim(folder: Path, most_bytes: int) -> None:
         total += size
         if total > most_bytes:
             Path(path).unlink(missing_ok=True)
-
-
-def _check(status: os.stat_result, path: Path) -> None:
-    if status.st_uid not in (os.geteuid(), 0):
-        raise _UntrustedError(f"{path} belongs to another user")
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise _UntrustedError(f"other users can write to {path} (chmod go-w stops that)")

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import sys
-
 from supple.native import launch, memory, openmp
 from supple.native.abi import MAX_DEPTH, VERSION, Context, ErrorKind, Items, Scalar, Tag, Tensor
-from supple.native.builder import F64, I32, I64, NULL, PTR, VOID, Operand, Value
-from supple.native.routines import Body, Global, Routine, routine
+from supple.native.builder import F64, I32, I64, PTR, VOID, Operand, Value
+from supple.native.routines import Body, Routine, routine
 from supple.native.state import Call, count_work, has_failed, set_error
+from supple.native.systems import system
 
 TOO_DEEP = "calls nest more than {int} deep"
 _FIRST_RECORD_WORDS = 256
 _WORK_PER_CALL = 100
 _UNCHECKED_DEPTH = 16  # shallower calls are spared asking for the bounds of the stack
 _STACK_MARGIN = 96 << 10  # for the kernels and callbacks of the innermost call
-
-_stack_key = Global("supple_stack_key", 1)
 
 
 def open_context(f: Body, constants: Value, callback: Routine, attend: Routine) -> Value:
@@ -84,7 +81,7 @@ def _descend(f: Body, context: Value) -> None:
         f.ret(1)
     with f.if_(f.compare("sgt", depth, _UNCHECKED_DEPTH)):
         # Unsigned, so that a stack which is not the thread's own (a coroutine's) is never taken to be full.
-        with f.if_(f.compare("ult", f.sub(f.integer(f.alloca(I64)), _stack_end(f)), _STACK_MARGIN)):
+        with f.if_(f.compare("ult", f.sub(f.integer(f.alloca(I64)), system(f).stack_end(f)), _STACK_MARGIN)):
             set_error(f, context, ErrorKind.RECURSION, "calls nest {int} deep, which fills this thread's stack", depth)
             f.ret(1)
     count_work(f, context, _WORK_PER_CALL)
@@ -93,31 +90,11 @@ def _descend(f: Body, context: Value) -> None:
     f.ret(0)
 
 
-@routine(I64)
-def _stack_end(f: Body) -> None:
-    """The lowest address of this thread's stack, or 0. It is kept per thread, since asking can take a millisecond."""
-    if sys.platform == "darwin":
-        thread = f.call("pthread_self", PTR)
-        f.ret(f.sub(f.call("pthread_get_stackaddr_np", I64, thread), f.call("pthread_get_stacksize_np", I64, thread)))
-    elif sys.platform == "linux":
-        key = f.load(I32, _stack_key(f))
-        end = f.variable(f.call("pthread_getspecific", I64, key))
-        with f.if_(f.equal(end.get(), 0)):
-            attributes = f.alloca(I64, 16)
-            f.ret_if(f.differ(f.call("pthread_getattr_np", I32, f.call("pthread_self", PTR), attributes), 0), 0)
-            f.call("pthread_attr_getstack", I32, attributes, end.address, f.alloca(I64))
-            f.call("pthread_attr_destroy", I32, attributes)
-            f.call("pthread_setspecific", I32, key, end.get())
-        f.ret(end.get())
-    else:
-        f.ret(0)
-
-
 @routine(VOID, exported=True)
 def initialize(f: Body) -> None:
     reset(f)
     openmp.initialize_loans(f)
-    f.call("pthread_key_create", I32, _stack_key(f), NULL)
+    system(f).initialize(f)
 
 
 @routine(VOID, exported=True)

@@ -16,9 +16,10 @@ from __future__ import annotations
 from enum import IntEnum
 
 from supple.native.abi import WORD, Team
-from supple.native.builder import I1, I32, I64, PTR, VOID, Operand, Value
+from supple.native.builder import I1, I64, PTR, VOID, Operand, Value
 from supple.native.routines import Body, routine
 from supple.native.state import BRIEF_WORK, MAX_THREADS, Region, attend, count_work, has_failed
+from supple.native.systems import system
 from supple.native.waiting import (
     FOR_EVER,
     MICROSECOND,
@@ -231,7 +232,7 @@ def _between_tasks(f: Body, crew: Value, index: Value, cycles: Value) -> None:
 @routine(VOID, PTR)
 def give_way(f: Body, seat: Value) -> None:
     """Offers a worker's core to any other thread, and starts a new turn."""
-    f.call("sched_yield", I32)
+    system(f).yield_core(f)
     start_turn(f, seat)
 
 

@@ -22,6 +22,7 @@ from supple.native.outbound import to_object, to_tuple
 from supple.native.python import Kind, Known, known
 from supple.native.routines import Body, routine
 from supple.native.state import Call, has_failed
+from supple.native.systems import system
 from supple.native.waiting import MILLISECOND, now
 
 _CALLS_BETWEEN_AGINGS = 32
@@ -173,7 +174,7 @@ def launch_from_python(f: Body, context: Value, *arguments: Value) -> None:
 @routine(VOID, PTR)
 def _attend(f: Body, context: Value) -> None:
     _detach(f, context)
-    f.ret_if(f.differ(f.call("PyThread_get_thread_ident", I64), f.word(python.table(f), Known.MAIN_THREAD)))
+    f.ret_if(f.differ(system(f).thread(f), f.word(python.table(f), Known.MAIN_THREAD)))
     due, time = f.word(context, Call.SIGNAL_TIME), now(f)
     f.ret_if(f.or_(f.compare("slt", time, due), has_failed(f, context)))
     with f.if_(f.differ(due, 0)):

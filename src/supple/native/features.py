@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from supple.native import jit
+from supple.native.systems import platform_of
 
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
@@ -43,6 +44,4 @@ def _enabled(features: str) -> list[str]:
 
 
 def _platform(triple: str) -> str:
-    """Without the vendor and the C library, which a program does not depend on."""
-    system = next((name for name in ("linux", "darwin") if name in triple), triple.partition("-")[2])
-    return f"triple:{triple.partition('-')[0].replace('arm64', 'aarch64')}-{system}"
+    return f"triple:{platform_of(triple)}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from supple.errors import SuppleFileError, SuppleTypeError, SuppleValueError
+from supple.native.systems import host_system
 
 PathLike = str | os.PathLike[str]
 
@@ -49,11 +50,11 @@ def replacing(path: Path, *, durable: bool = False, mode: int | None = None) -> 
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, initial)) as file:
             if mode is not None:
                 with contextlib.suppress(OSError):  # a file system without permissions
-                    os.fchmod(file.fileno(), mode)
+                    os.chmod(file.fileno() if os.chmod in os.supports_fd else partial, mode)
             yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        partial.replace(path)
+        host_system().replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """Turns LLVM IR into object code for any target, and loads object code into this process.
 
-Code is position-independent, so the same object can be loaded here or linked into a C program.
+The same object can be loaded here or linked into a C program.
 """
 
 from __future__ import annotations
@@ -8,7 +8,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
@@ -18,6 +17,7 @@ import llvmlite.binding as llvm
 
 from supple.errors import UnsupportedError
 from supple.native.builder import Module
+from supple.native.systems import architecture_of, at_fork, host_system, system_of
 from supple.native.workers import Workers
 
 _library_numbers = itertools.count()
@@ -32,12 +32,16 @@ def _before_fork() -> None:
     wait(_running.copy())
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release)
+at_fork(before=_before_fork, after_in_parent=_llvm_lock.release, after_in_child=_llvm_lock.release)
 
 
 @functools.cache
 def host() -> tuple[str, str, str]:
     """The triple, CPU name and features ("+avx2,-avx512f,...") of this machine."""
+    if architecture_of(None) == "aarch64":
+        # A processor's name would bring extensions that the system may have switched off, such as SVE.
+        found = {"neon": True, **host_system().arm_features()}
+        return llvm.get_process_triple(), "generic", ",".join("-+"[has] + name for name, has in found.items())
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
@@ -149,7 +153,7 @@ def _initialize() -> None:
 @functools.cache
 def _linker() -> Any:
     _initialize()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    return llvm.create_lljit_compiler(use_jit_link=host_system().uses_jit_link)
 
 
 @contextmanager
@@ -159,11 +163,12 @@ def _prepared(
     """A target machine and the module parsed for it, in a private context: the global one never frees anything."""
     _initialize()
     triple = triple or host()[0]
+    system = system_of(triple)
     try:
-        target = llvm.Target.from_triple(triple)
+        target = llvm.Target.from_triple(system.object_triple(triple))
     except RuntimeError:
         raise UnsupportedError(f"LLVM cannot generate code for the triple {triple!r}") from None
-    machine = target.create_target_machine(cpu, features, opt=0 if quick else 2, reloc="pic", codemodel="small")
+    machine = target.create_target_machine(cpu, features, opt=0 if quick else 2, **system.code_options)
     with machine, llvm.create_context() as context:
         with llvm.parse_assembly(_header(machine) + str(module), context) as parsed:
             parsed.verify()

@@ -13,6 +13,7 @@ from supple.native.openmp import run_on_openmp
 from supple.native.pool import forget_workers, run_on_workers
 from supple.native.routines import Body, Global, routine
 from supple.native.state import Region, Setting, count_work, has_failed, settings
+from supple.native.systems import system
 from supple.native.team import open_team, run_kernels, run_long_kernels
 
 _WORK_PER_THREAD = 40_000  # cycles; less than this does not pay for sharing the loops
@@ -60,7 +61,7 @@ def _find_threads(f: Body, team: Value, callers: Value, budget: Value) -> None:
     with f.if_(f.equal(f.word(team, Region.SIZE), 1)):
         run_long_kernels(f, team)
         f.ret()
-    f.set(team, Region.CALLER, f.call("pthread_self", I64))
+    f.set(team, Region.CALLER, system(f).thread(f))
     with f.if_(f.equal(callers, 1)):
         f.ret_if(run_on_openmp(f, team, budget))
     run_on_workers(f, team)

@@ -18,8 +18,8 @@ from supple.native.cache_folder import private_folder, reading, writing
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def runtime_module() -> Module:
-    module = Module()
+def runtime_module(triple: str | None = None) -> Module:
+    module = Module(triple)
     for root in (context.initialize, entry.enter, entry.enter_adapted, entry.launch_from_python, dlpack.make_capsule):
         root.address(module)
     return module

@@ -12,7 +12,6 @@ again at the next call. One is reused for exactly its size. A result that finds 
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -21,6 +20,8 @@ from supple.native.abi import ALIGNMENT, WORD, ErrorKind, Storage, StorageKind
 from supple.native.builder import I32, I64, NULL, PTR, VOID, Value, constant
 from supple.native.routines import Body, Global, routine
 from supple.native.state import Call, Setting, set_error, settings
+from supple.native.systems import system
+from supple.native.systems.base import LOCK_WORDS
 
 MAX_IDLE_BYTES = 256 << 20
 _SLOTS = 256
@@ -35,8 +36,8 @@ _REGION_BYTES = 32 << 10
 
 class Pool(IntEnum):
     MUTEX = 0
-    CLOCK = 8
-    SLOTS = 9
+    CLOCK = LOCK_WORDS
+    SLOTS = LOCK_WORDS + 1
 
 
 _pool = Global("supple_arenas", Pool.SLOTS + _SLOTS)
@@ -113,7 +114,7 @@ def _take_heap(f: Body, size: Value) -> None:
     data = f.align(f.gep(storage, _HEADER_BYTES), ALIGNMENT)
     f.fill(storage, {Storage.DATA: data, Storage.CAPACITY: 0})
     with f.if_(f.compare("uge", size, 2 * _HUGE_PAGE), likely=False):
-        _advise_huge_pages(f, f.align(data, _HUGE_PAGE), f.sub(size, _HUGE_PAGE))
+        system(f).prefer_huge_pages(f, f.align(data, _HUGE_PAGE), f.sub(size, _HUGE_PAGE))
     f.ret(storage)
 
 
@@ -139,11 +140,6 @@ def _is_arena(f: Body, block: Value) -> Value:
     return f.equal(f.word(block, Storage.KIND), StorageKind.WORKSPACE)
 
 
-def _advise_huge_pages(f: Body, start: Value, size: Value) -> None:
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        f.call("madvise", I32, start, size, constant(I32, mmap.MADV_HUGEPAGE))
-
-
 @routine(PTR, I64, rare=True)
 def _take_arena(f: Body, size: Value) -> None:
     """The smallest idle arena that fits, or a new one. One more huge page holds the header and aligns the data."""
@@ -160,11 +156,9 @@ def _take_arena(f: Body, size: Value) -> None:
             taken.set(f.load(PTR, best_slot.get()))
             f.store(NULL, best_slot.get())
     f.ret_if(f.differ(taken.get(), 0), taken.get())
-    options = (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-    storage = f.call("mmap", PTR, NULL, capacity, *(constant(I32, option) for option in options), 0)
-    f.ret_if(f.equal(storage, -1), NULL)
+    storage = f.require(system(f).map_pages(f, capacity))
     data = f.align(f.gep(storage, _HEADER_BYTES), _HUGE_PAGE)
-    _advise_huge_pages(f, data, size)
+    system(f).prefer_huge_pages(f, data, size)
     f.fill(storage, {Storage.DATA: data, Storage.CAPACITY: capacity})
     f.ret(storage)
 
@@ -210,22 +204,22 @@ def _age(f: Body, ticks: Value) -> None:
 @routine(VOID)
 def reset_arenas(f: Body) -> None:
     """At the start, and in a forked child, whose parent may have held the lock. The slots are valid at any instant."""
-    f.call("pthread_mutex_init", I32, f.field(_pool(f), Pool.MUTEX), NULL)
+    system(f).reset_lock(f, f.field(_pool(f), Pool.MUTEX))
 
 
 @routine(VOID, PTR, rare=True)
 def _discard(f: Body, block: Value) -> None:
     with f.if_(_is_arena(f, block)):
-        f.call("munmap", I32, block, f.word(block, Storage.CAPACITY))
+        system(f).unmap_pages(f, block, f.word(block, Storage.CAPACITY))
         f.ret()
     f.call("free", VOID, block)
 
 
 @contextmanager
 def _locked(f: Body) -> Iterator[None]:
-    f.call("pthread_mutex_lock", I32, f.field(_pool(f), Pool.MUTEX))
+    system(f).lock(f, f.field(_pool(f), Pool.MUTEX))
     yield
-    f.call("pthread_mutex_unlock", I32, f.field(_pool(f), Pool.MUTEX))
+    system(f).unlock(f, f.field(_pool(f), Pool.MUTEX))
 
 
 @contextmanager

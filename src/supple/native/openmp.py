@@ -7,12 +7,12 @@ an OpenMP region ends only when all its threads have come, which takes a time sl
 - A loan keeps them spinning, and so leads to the next. Once late threads have cost enough, loans pause until the
   threads have had time to fall asleep. From then on only PyTorch wakes them.
 
-Each calling thread has OpenMP threads of its own, and learns their clock in its first loan.
+Each calling thread has OpenMP threads of its own, and learns their clock in its first loan. Only Linux
+has both those clocks and GNU's OpenMP, so elsewhere there is no loan.
 """
 
 from __future__ import annotations
 
-import sys
 from enum import IntEnum
 
 from supple.native.builder import I1, I32, I64, NULL, PTR, VOID, Value, constant
@@ -30,6 +30,9 @@ from supple.native.crew import (
 )
 from supple.native.routines import Body, Global, routine
 from supple.native.state import Region, Setting, settings
+from supple.native.systems import system
+from supple.native.systems.linux import Linux
+from supple.native.systems.posix import read_clock
 from supple.native.team import run_long_kernels
 from supple.native.waiting import MILLISECOND, SPINS, now, spin_while, wake
 
@@ -55,6 +58,9 @@ _loan = Global("supple_loan", len(Loan))
 @routine(I1, PTR, I64)
 def run_on_openmp(f: Body, team: Value, budget: Value) -> None:
     """Gives false, having run nothing, if a loan would not pay."""
+    if not isinstance(system(f), Linux):
+        f.ret(0)
+        return
     parallel = f.pointer(settings(f), Setting.OPENMP_PARALLEL)
     f.ret_if(f.equal(parallel, 0), 0)
     # More threads than PyTorch has would have to be started, and would make a forked child of this process hang.
@@ -75,8 +81,10 @@ def _would_pay(f: Body) -> None:
     f.ret_if(f.compare("slt", now(f), f.word(_loan(f), Loan.PAUSE_END)), 0)
     clock = f.cast("trunc", f.call("pthread_getspecific", I64, _clock_key(f)), I32)
     f.ret_if(f.equal(clock, 0), 1)
-    before = now(f, clock)
-    f.ret(f.or_(f.compare("slt", before, 0), f.differ(now(f, clock), before)))  # the thread may have been replaced
+    before = read_clock(f, clock)
+    f.ret(
+        f.or_(f.compare("slt", before, 0), f.differ(read_clock(f, clock), before))
+    )  # the thread may have been replaced
 
 
 @routine(VOID, PTR, PTR, I32)
@@ -107,9 +115,8 @@ def _take_seat(f: Body, team: Value) -> None:
         run_long_kernels(f, team)
         _dismiss(f, crew, size)
         f.ret()
-    if sys.platform == "linux":  # elsewhere there is no loan
-        with f.if_(f.equal(index, 1)):
-            f.call("pthread_getcpuclockid", I32, f.call("pthread_self", PTR), f.field(_loan(f), Loan.CLOCK))
+    with f.if_(f.equal(index, 1)):
+        f.call("pthread_getcpuclockid", I32, system(f).thread(f), f.field(_loan(f), Loan.CLOCK))
     seat = seat_of(f, crew, index)
     with f.while_(lambda: f.compare("slt", index, size)):
         share = help_out(f, seat)
@@ -133,4 +140,5 @@ def _clock_key(f: Body) -> Value:
 
 
 def initialize_loans(f: Body) -> None:
-    f.call("pthread_key_create", I32, f.field(_loan(f), Loan.CLOCK_KEY), NULL)
+    if isinstance(system(f), Linux):
+        f.call("pthread_key_create", I32, f.field(_loan(f), Loan.CLOCK_KEY), NULL)

@@ -6,10 +6,7 @@ offering its core to others as it does, and then sleeps.
 
 from __future__ import annotations
 
-import sys
-
-from supple.native.abi import WORD
-from supple.native.builder import I1, I32, I64, NULL, PTR, VOID, Value
+from supple.native.builder import I1, I64, NULL, PTR, VOID, Value
 from supple.native.crew import (
     Crew,
     Seat,
@@ -23,7 +20,8 @@ from supple.native.crew import (
     start_turn,
 )
 from supple.native.routines import Body, Global, routine
-from supple.native.state import CPU_SET_WORDS, Region, Setting, settings
+from supple.native.state import Region, Setting, settings
+from supple.native.systems import system
 from supple.native.team import run_long_kernels
 from supple.native.waiting import spin_while
 
@@ -73,17 +71,13 @@ def _take_crew(f: Body) -> None:
 
 @routine(I1, PTR, rare=True)
 def _start_worker(f: Body, seat: Value) -> None:
-    thread = f.alloca(I64)
-    f.ret_if(f.differ(f.call("pthread_create", I32, thread, NULL, _serve.address(f.module), seat), 0), 0)
-    if sys.platform == "linux":
-        with f.if_(f.differ(f.word(settings(f), Setting.HAS_CPUS), 0)):
-            cpus = f.field(settings(f), Setting.CPUS)
-            f.call("pthread_setaffinity_np", I32, f.load(PTR, thread), WORD * CPU_SET_WORDS, cpus)
-    f.ret(1)
+    cpus = f.select(f.equal(f.word(settings(f), Setting.HAS_CPUS), 0), NULL, f.field(settings(f), Setting.CPUS))
+    f.ret(system(f).start_thread(f, _serve.address(f.module), seat, cpus))
 
 
 @routine(PTR, PTR)
 def _serve(f: Body, seat: Value) -> None:
+    system(f).enter_worker(f)
     start_turn(f, seat)
     forever = f.new_block("serve")
     f.begin(forever)

@@ -7,6 +7,7 @@ from supple.native.builder import I32, I64, PTR, VOID, Value
 from supple.native.crew import MAX_TASKS, run_task, share_loop
 from supple.native.routines import Body, routine
 from supple.native.state import BRIEF_WORK, Region, attend, count_work, has_failed
+from supple.native.systems import system
 
 SHORTEST_TASK = 4000  # cycles; enough to hide the cost of taking it
 _LONGEST_TASK = 1 << 24  # where the loop has enough steps: an interruption waits for the tasks that are running
@@ -60,7 +61,7 @@ def _parallel(f: Body, team: Value, task: Value, words: Value, extent: Value, cy
 def _poll(f: Body, team: Value) -> None:
     context = f.pointer(team, Region.CONTEXT)
     is_caller = f.select(
-        f.equal(f.word(team, Region.SIZE), 1), 1, f.equal(f.call("pthread_self", I64), f.word(team, Region.CALLER))
+        f.equal(f.word(team, Region.SIZE), 1), 1, f.equal(system(f).thread(f), f.word(team, Region.CALLER))
     )
     with f.if_(is_caller):
         attend(f, context)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import math
 import mmap
@@ -14,6 +13,7 @@ import numpy as np
 from supple.errors import SuppleMemoryError
 from supple.native.abi import ALIGNMENT, StorageKind, Tag
 from supple.native.abi import Tensor as TensorRecord
+from supple.native.systems import host_system
 from supple.runtime.layouts import from_dlpack
 
 _HUGE_PAGE = 2 << 20
@@ -62,25 +62,16 @@ def place_constants(constants: list[Any]) -> None:
         placed.flags.writeable = False
         constants[index] = placed
     if total >= _HUGE_PAGE:
-        trim_heap()
-
-
-def trim_heap() -> None:
-    """Gives freed memory back to the system. Otherwise glibc keeps the sources of the weights in its heap."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+        host_system().trim_heap()  # or the sources of the weights would stay
 
 
 def _map(size: int) -> np.ndarray[Any, Any]:
     # Small sets of constants stay on small pages, or each would hold 2 MB.
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE else ALIGNMENT
     try:
-        mapping = _Mapping(-1, size + alignment, flags=mmap.MAP_PRIVATE)
+        mapping = host_system().reserve(_Mapping, size + alignment, alignment == _HUGE_PAGE)
     except (OSError, OverflowError):
         raise SuppleMemoryError(f"cannot allocate {size} bytes for constants") from None
-    if alignment == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel without huge pages refuses the advice
-            mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(mapping, np.uint8)
     return memory[-memory.ctypes.data % alignment :]
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from supple.errors import SuppleValueError
+from supple.native.systems import host_system
 
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
@@ -39,23 +40,12 @@ def _count(text: str) -> int | None:
 def usable_cpus(root: Path = Path("/")) -> int:
     """The cores that this process may run on, or its quota if that is less. `root` holds /proc and /sys."""
     # Rounding down, since a team that is throttled in mid-region waits out the whole period.
-    return max(1, min([_cores(root), *map(math.floor, _quotas(root))]))
-
-
-def _cores(root: Path) -> int:
-    """Hardware threads of one core count once: they share the vector units, which one thread already fills."""
-    cpus = process_cpus()
-    try:
-        return len({(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings").read_text() for cpu in cpus})
-    except OSError:
-        return len(cpus)
+    return max(1, min([host_system().cores(process_cpus(), root), *map(math.floor, _quotas(root))]))
 
 
 def process_cpus() -> set[int]:
     """The numbers of the CPUs that this process may run on."""
-    if not hasattr(os, "sched_getaffinity"):
-        return set(range(os.cpu_count() or 1))
-    return (openmp_binds_threads() and set(_openmp_places())) or os.sched_getaffinity(0)
+    return (openmp_binds_threads() and set(_openmp_places())) or host_system().cpus()
 
 
 def openmp_binds_threads() -> bool:
@@ -67,7 +57,7 @@ def _openmp_places() -> Iterator[int]:
     """The CPUs among which the OpenMP runtimes that are loaded spread their threads."""
     for name in filter(None, (torch_extension(), "libgomp.so.1")):
         with contextlib.suppress(OSError, AttributeError):
-            runtime = loaded_library(name)
+            runtime = host_system().loaded_library(name)
             for place in range(runtime.omp_get_num_places()):
                 cpus = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
                 runtime.omp_get_place_proc_ids(place, cpus)
@@ -79,14 +69,10 @@ def torch_extension() -> str | None:
     return getattr(sys.modules.get("torch._C"), "__file__", None)
 
 
-def loaded_library(name: str) -> ctypes.CDLL:
-    return ctypes.CDLL(name, os.RTLD_NOLOAD)
-
-
 def usable_memory(root: Path = Path("/")) -> int:
     """The bytes of the machine's memory, or this process's limit if that is less."""
     limits = (limit for (limit,) in _limits(root, "memory", ("memory.limit_in_bytes",), ("memory.max",)))
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+    return min([host_system().memory_bytes(), *limits])
 
 
 def _quotas(root: Path) -> Iterator[float]:

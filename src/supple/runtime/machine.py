@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from supple.native import context, dlpack, entry, jit, launch, library, memory, 
 from supple.native.python import Known
 from supple.native.routines import Global, Routine
 from supple.native.state import CPU_SET_WORDS, MAX_THREADS, Setting
+from supple.native.systems import at_fork
 from supple.runtime import cpus
 
 _METH_FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
@@ -58,7 +58,7 @@ class Machine:
         self._function(context.initialize, None)()
         self._configure_threads()
         self.teach_word(Known.MAIN_THREAD, threading.main_thread().ident or 0)
-        os.register_at_fork(after_in_child=self._after_fork)
+        at_fork(after_in_child=self._after_fork)
         # Workers and the destructors of results run this code for as long as the process lives.
         _keep_for_ever(self)
 
@@ -97,7 +97,7 @@ class Machine:
 
 _machines: list[Machine] = []
 _loading = threading.RLock()
-os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 def machine() -> Machine:

@@ -11,7 +11,8 @@ from typing import SupportsIndex
 
 from supple.errors import SuppleTypeError, SuppleValueError
 from supple.native.state import MAX_THREADS, Setting
-from supple.runtime.cpus import loaded_library, torch_extension
+from supple.native.systems import host_system
+from supple.runtime.cpus import torch_extension
 from supple.runtime.machine import machine
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
@@ -47,7 +48,7 @@ def share_threads_with_torch() -> None:
 @functools.cache
 def _connect(extension: str) -> None:
     def learn(setting: Setting, name: str) -> None:
-        function = getattr(loaded_library(extension), name)
+        function = getattr(host_system().loaded_library(extension), name)
         machine().settings[setting] = ctypes.cast(function, ctypes.c_void_p).value or 0
 
     with contextlib.suppress(OSError, AttributeError):

@@ -14,6 +14,7 @@ from typing import Literal
 from supple.native import jit
 from supple.native.builder import I32, I64, NULL, PTR, VOID, Module, Value, constant
 from supple.native.routines import Body
+from supple.native.systems import architecture_of
 from supple.native.values import quoted
 from supple.targets.cpu.machine import CPU
 
@@ -97,13 +98,9 @@ _CPUID_CODE = {
 }
 
 
-def architecture_of(cpu: CPU) -> str:
-    return cpu.triple.partition("-")[0].replace("arm64", "aarch64")
-
-
 def baseline_attributes(cpu: CPU) -> tuple[str, ...]:
     """For a function that any CPU of the architecture can run. LLVM inlines no other code into it."""
-    return f'"target-cpu"="{_BASELINES[architecture_of(cpu)]}"', '"target-features"=""'
+    return f'"target-cpu"="{_BASELINES[architecture_of(cpu.triple)]}"', '"target-features"=""'
 
 
 def required_features(cpu: CPU) -> list[str]:
@@ -112,7 +109,7 @@ def required_features(cpu: CPU) -> list[str]:
     LLVM does not list what a processor or a feature implies. But it inlines a function only into one that has all of
     its features, so it inlines one that adds a feature just when that feature was there already.
     """
-    module, features = Module(), list(_FEATURES[architecture_of(cpu)])
+    module, features = Module(), list(_FEATURES[architecture_of(cpu.triple)])
     caller = module.function("caller", VOID, [])
     for number, feature in enumerate(features):
         changes = ",".join(filter(None, (cpu.features, f"+{feature}")))
@@ -126,7 +123,7 @@ def required_features(cpu: CPU) -> list[str]:
 
 def emit_check(f: Body, cpu: CPU) -> Value:
     """A message that names the first feature of `cpu` which the running CPU lacks, or null."""
-    table, problem = _FEATURES[architecture_of(cpu)], NULL
+    table, problem = _FEATURES[architecture_of(cpu.triple)], NULL
     checks = []
     for feature in required_features(cpu):
         checks.append((table[feature], f"this CPU lacks {feature}"))

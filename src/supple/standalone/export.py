@@ -136,6 +136,6 @@ def _header(name: str, cpu: CPU, inputs: dict[str, Type], outputs: list[Type]) -
     lines += [f"output {at}: {type_}" for at, type_ in enumerate(outputs)]
     # A model's names cannot end the comment: it has no line break, and ends in a type rather than a backslash.
     signature = "\n".join(f"// {re.sub('[^ -~]', '_', line)}" for line in lines) or "//"
-    template = Template((resources.files(__package__) / "header.h.in").read_text())
+    template = Template((resources.files(__package__) / "header.h.in").read_text("utf-8"))
     target = f"{cpu.name} ({cpu.triple})"
     return template.substitute(name=name, target=target, signature=signature, inputs=len(inputs), outputs=len(outputs))

@@ -35,7 +35,7 @@ from supple.native.dlpack import DATA_TYPES, Legacy, View, fill_view
 from supple.native.routines import Body, Global, routine
 from supple.native.state import MAX_THREADS, Setting, set_error, settings
 from supple.runtime.emit import function_symbol
-from supple.standalone.cpu_check import architecture_of, baseline_attributes, emit_check
+from supple.standalone.cpu_check import baseline_attributes, emit_check
 from supple.standalone.elf import PLACEHOLDER
 from supple.standalone.messages import MESSAGE_BYTES, write_message
 from supple.targets.cpu.machine import CPU
@@ -52,7 +52,7 @@ def emit_interface(
     name: str, cpu: CPU, function: int, inputs: int, outputs: int, constants: Sequence[object]
 ) -> Module:
     """The functions `name_create` and so on, around the program's function number `function`."""
-    module = Module(architecture_of(cpu))
+    module = Module(cpu.triple)
 
     def define(suffix: str, returns: Type, *parameters: Type) -> Body:
         return Body(module, f"{name}_{suffix}", returns, parameters, "", baseline_attributes(cpu))

@@ -168,7 +168,6 @@ def test_unknown_shapes_and_devices_without_a_back_end_are_left_alone():
         (lambda x: R.topk(x, 301), ValueError, r"k = 301 is out of range for axis 1 of \[2, 300\]"),
         (lambda x: R.topk(x, ret_type="all"), ValueError, "ret_type must be one of"),
         (lambda x: R.argsort(x, dtype="int8"), ValueError, "int8 cannot hold the indices"),
-        (lambda x: R.cumsum(x, dtype="bool"), TypeError, "cumsum: takes numeric results"),
         (lambda x: R.multinomial_from_uniform(x, x, x), TypeError, "takes integer row indices"),
     ],
 )

@@ -16,12 +16,14 @@ class Windows(nn.Module):
         super().__init__()
         self.widen, self.head = nn.Linear(32, 64), nn.Linear(144 * 64, 10)
         self.depthwise, self.dense = nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.Conv2d(64, 64, 3, padding=1)
-        self.bias, self.mask = nn.Parameter(torch.randn(4, 144, 144)), nn.Parameter(torch.randn(6, 1, 1, 144))
+        self.bias, self.mask = nn.Parameter(torch.randn(4, 144, 49)), nn.Parameter(torch.randn(6, 1, 1, 49))
 
     def forward(self, x):
         image = self.widen(x).transpose(1, 2).reshape(6, 64, 12, 12)
         heads = self.dense(self.depthwise(image).relu()).reshape(6, 4, 16, 144).transpose(2, 3)
-        return self.head(F.scaled_dot_product_attention(heads, heads, heads, self.bias + self.mask).flatten(1))
+        return self.head(
+            F.scaled_dot_product_attention(heads, *[heads[:, :, :49]] * 2, self.bias + self.mask).flatten(1)
+        )
 
 
 @pytest.mark.parametrize("cores", [2, 64])

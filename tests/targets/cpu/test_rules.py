@@ -155,7 +155,13 @@ TABLE = {
         0,
     ),
     "one tile": (lambda x: x @ weights(4096, 16), [(5, 4096)], "product", {"sum shared among threads", PACKED}, 0),
-    "tokens as pixels": (tokens_as_pixels, [(1, 144, 16)], "product reduction product", {"written into padding"}, 50000),
+    "tokens as pixels": (
+        tokens_as_pixels,
+        [(1, 144, 16)],
+        "product reduction product",
+        {"written into padding"},
+        50000,
+    ),
     "constant bias": (lambda *x: sdpa(*x, weights(4, 49, 49)), [(4, 49, 32)] * 3, "attention", {"packed bias"}, 0),
     "depthwise": (
         between_pointwise(lambda x: R.nn.conv2d(x, weights(64, 1, 3, 3), groups=64), 64),

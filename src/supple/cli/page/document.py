@@ -71,7 +71,7 @@ def document(
             *(_code(name, kernels[name], nodes[name]) for name in {**timed, **kernels}),
         ),
     ]
-    style = element("style", Markup((resources.files(__package__) / "style.css").read_text()))
+    style = element("style", Markup((resources.files(__package__) / "style.css").read_text("utf-8")))
     head = element("head", _HEAD, element("title", f"{title}: Supple report"), style)
     return f"<!doctype html>\n{element('html', head, element('body', *body), lang='en')}\n"
 

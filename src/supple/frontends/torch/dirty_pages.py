@@ -12,20 +12,23 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
-import platform
-import resource
 import struct
 import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
 
+from supple.native.systems import at_fork, host_platform
+
+if sys.platform == "linux":
+    import fcntl
+    import resource
+
 _LONGEST_COMPARED = 4 * mmap.PAGESIZE
 
-_USERFAULTFD = {("linux", "x86_64"): 323, ("linux", "aarch64"): 282}  # the number of the system call
+_USERFAULTFD = {"x86_64-linux": 323, "aarch64-linux": 282}  # the number of the system call
 _USER_MODE_ONLY = 1  # needs no privilege
 _UFFD_API, _FEATURE_WP_ASYNC, _REGISTER_MODE_WP = 0xAA, 1 << 15, 1 << 1
 _UFFDIO_API, _UFFDIO_REGISTER, _UFFDIO_UNREGISTER = 0xC018AA3F, 0xC020AA00, 0x8010AA01
@@ -49,9 +52,10 @@ class _PageTable:
     """The kernel's record of writes by this process. Raises OSError where there is none, or it is not allowed."""
 
     def __init__(self) -> None:
+        if (number := _USERFAULTFD.get(host_platform())) is None:
+            raise OSError("only Linux keeps such a record")
         self._libc = ctypes.CDLL(None, use_errno=True)
-        number = _USERFAULTFD.get((sys.platform, platform.machine()))
-        if number is None or (faults := self._libc.syscall(number, os.O_CLOEXEC | _USER_MODE_ONLY)) < 0:
+        if (faults := self._libc.syscall(number, os.O_CLOEXEC | _USER_MODE_ONLY)) < 0:
             raise OSError(ctypes.get_errno(), "there is no userfaultfd")
         self._faults = _descriptor(self, faults)
         fcntl.ioctl(self._faults, _UFFDIO_API, struct.pack("3Q", _UFFD_API, _FEATURE_WP_ASYNC, 0))
@@ -161,7 +165,7 @@ class _Process:
         self.lock = threading.RLock()
         self.watches: weakref.WeakSet[Watch] = weakref.WeakSet()
         self.table: _PageTable | None = None
-        os.register_at_fork(before=self._before_fork, after_in_parent=self.lock.release, after_in_child=self._in_child)
+        at_fork(before=self._before_fork, after_in_parent=self.lock.release, after_in_child=self._in_child)
 
     def open(self) -> _PageTable | None:
         with contextlib.suppress(OSError):

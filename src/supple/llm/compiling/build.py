@@ -28,8 +28,8 @@ from supple.llm.compiling.steps import Step
 from supple.llm.compiling.tokenizers import find_text
 from supple.llm.program import Layout, Traits
 from supple.llm.stored import Compiled
+from supple.native.systems import host_system
 from supple.passes.quantize import quantize_weights
-from supple.runtime.constants import trim_heap
 from supple.runtime.executable import Executable
 from supple.target import Target, TargetLike
 from supple.targets import backend_for
@@ -73,7 +73,7 @@ def build(
         except UnsupportedError as error:
             raise UnsupportedError(f"cannot compile {model.name} for generation: {error}") from error
     gc.collect()  # cycles in the trace hold copies of the weights
-    trim_heap()
+    host_system().trim_heap()
     return compiled
 
 

@@ -23,6 +23,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from supple.errors import SuppleValueError
+from supple.native.systems import host_system
 from supple.runtime.constants import ConstantMemory
 from supple.runtime.cpus import usable_cpus
 from supple.runtime.spill import spill
@@ -81,8 +82,7 @@ def read(
     If `shared`, the sections are views of the file. Otherwise they are private copies: the first `count_hot(content)`
     in memory, and the others spilled.
     """
-    # Opening a pipe would wait for a writer.
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+    with host_system().open_for_reading(path) as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise SuppleValueError("it is not a regular file")
@@ -182,11 +182,11 @@ class _Body:
                     checksum, offset, stop = 0, start, min(start + CHUNK_BYTES, self.size)
                     while offset < stop:
                         room = (head[offset:] or buffer)[: min(_PIECE_BYTES, stop - offset)]
-                        piece = room[: os.preadv(self.descriptor, [room], PREAMBLE.size + offset)]
+                        piece = room[: host_system().read_at(self.descriptor, room, PREAMBLE.size + offset)]
                         if not piece:
                             raise OSError("it was cut short while it was being read")
                         if tail is not None and offset >= len(head):
-                            piece = piece[: os.pwrite(tail, piece, offset - len(head))]
+                            piece = piece[: host_system().write_at(tail, piece, offset - len(head))]
                         checksum, offset = zlib.crc32(piece, checksum), offset + len(piece)
                     found[start] = checksum
             except OSError as error:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 
 from supple.errors import SuppleValueError
 from supple.native import jit
+from supple.native.systems import architecture_of, host_system, system_of
 from supple.runtime.cpus import process_cpus
 from supple.target import Target
 
@@ -132,9 +132,10 @@ class CPU:
 
 
 def _architecture(triple: str) -> str:
-    family = triple.partition("-")[0].replace("arm64", "aarch64")
+    family = architecture_of(triple)
     if family not in _PROCESSORS or not re.fullmatch(r"[\w.-]+", triple):
         raise SuppleValueError(f"cannot generate code for {triple!r}; the architectures are {', '.join(_PROCESSORS)}")
+    system_of(triple)
     return family
 
 
@@ -155,12 +156,4 @@ def _integer(target: Target, option: str, default: int) -> int:
 
 @cache
 def _caches() -> dict[int, int]:
-    sizes = dict(_DEFAULT_CACHES)
-    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
-        try:
-            if (folder / "type").read_text().strip() != "Instruction":
-                size = int((folder / "size").read_text().strip().removesuffix("K")) << 10
-                sizes[int((folder / "level").read_text())] = max(size, 16 << 10)
-        except (OSError, ValueError):
-            continue
-    return sizes
+    return _DEFAULT_CACHES | {level: max(size, 16 << 10) for level, size in host_system().cache_bytes().items()}

@@ -1,4 +1,4 @@
-/* A host of one thread for a compiled program, as `supple.native.abi` describes it. `check_aarch64.py` writes abi.h.
+/* A host of one thread for a compiled program, as `supple.native.abi` describes it. The script writes abi.h.
  *
  * Standard input holds the constants and then the arguments, each list after its length. A tensor is its dtype's code,
  * its rank, its sizes, its byte count and its bytes. The bytes of the result go to standard output.

@@ -1,9 +1,9 @@
 """Compiles models for AArch64, runs them under qemu, and compares the results with PyTorch's.
 
-    python tools/check_aarch64.py
+    python tools/check_aarch64_kernels.py
 
 It needs `qemu-aarch64` and `aarch64-linux-gnu-gcc` (Debian: qemu-user, gcc-aarch64-linux-gnu, libc6-dev-arm64-cross).
-The C compiler only builds the small host in `check_aarch64.c`, and links it with the objects that Supple generates.
+The C compiler only builds the small host in the file beside this one, and links it with Supple's objects.
 """
 
 from __future__ import annotations

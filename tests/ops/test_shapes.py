@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import supple
 from supple import ops
+from supple.ir.expr import OPERATORS
 from tests.ops.table import M, N, integers, module_of, normal, row
 
 X, MATRIX = normal("n", 6, "m"), normal("n", "m")
@@ -14,7 +15,7 @@ SLICES = [slice(*bounds) for bounds in itertools.product((-9, -2, 1, 2**63 - 1),
 
 ROWS = [
     row("copy", ops.copy, torch.clone, X),
-    row("no grad", ops.grad.no_grad, lambda x: x.detach() + 0 * x, X),
+    row("no grad", OPERATORS["grad.no_grad"], lambda x: x.detach() + 0 * x, X),
     row("reshape", lambda x: ops.reshape(x, (N * 2, 3, M)), lambda x: x.reshape(len(x) * 2, 3, x.shape[2]), X),
     row(
         "reshape-of-transpose",

@@ -184,7 +184,8 @@ class Block {
             }
           }
         });
-      case SHUFFLE: {  // shfl.sync.bfly over the whole warp
+      case SHUFFLE: {
+        if (u32(operand(3)[0]) != 31 || u32(operand(4)[0]) != ~0u) throw Fault{LAUNCH_FAILED, "a shuffle of a part of a warp"};
         Lanes given = operand(1);
         return each_lane(lanes, [&](int lane) { operand(0)[lane] = u32(given[lane ^ (operand(2)[lane] & 31)]); });
       }

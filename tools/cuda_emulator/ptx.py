@@ -151,8 +151,10 @@ def _translate(opcode: str, groups: list[list[str]]) -> Iterator[_Step]:
             yield _Step(Kind.COMMIT, name)
         case ["cp", "async", "wait_group"]:
             yield _Step(Kind.WAIT, name, details={"count": int(flat[0])})
-        case ["shfl", "bfly", "u32"] if flat[3:] == ["31", "-1"]:
-            yield _Step(Kind.SHUFFLE, name, flat[:3])
+        case ["shfl", "bfly", "u32"]:
+            result, _, is_inside = flat[0].partition("|")
+            yield _Step(Kind.SHUFFLE, name, [result, *flat[1:]])
+            yield scalar("mov.u32", is_inside or "_", "1")
         case ["ldmatrix", *_]:
             yield accessing(Kind.LOAD_MATRIX, groups[1], groups[0], count=len(groups[0]))
         case ["mma", *_]:
@@ -170,7 +172,7 @@ def _translate(opcode: str, groups: list[list[str]]) -> Iterator[_Step]:
             yield scalar(f"{op}.u32", *flat)
         case ["setp", comparison, type_] if len(flat) == 3:
             yield scalar(f"setp.{_UNSIGNED.get(comparison, comparison)}.{type_}", *flat)
-        case ["setp" | "shfl", *_]:
+        case ["setp", *_]:
             raise NotImplementedError(f"the instruction {opcode} {', '.join(flat)}")
         case _:
             yield scalar(name, *flat)

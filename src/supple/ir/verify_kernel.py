@@ -16,6 +16,7 @@ from supple.kernel.stmt import (
     Allocate,
     Barrier,
     Body,
+    Exchange,
     For,
     If,
     Kernel,
@@ -24,10 +25,11 @@ from supple.kernel.stmt import (
     Stage,
     Stmt,
     Store,
+    TileLoad,
     TileProduct,
     While,
 )
-from supple.kernel.walk import bodies, expressions, loads, subexpressions, symbols_in
+from supple.kernel.walk import bodies, expressions, loads, split_offset, subexpressions, symbols_in
 
 _Name = Storage | Symbol | Var
 
@@ -54,11 +56,16 @@ def _verify_launches(body: Body, in_thread: bool = False, at_top: bool = True) -
                 raise SuppleValueError(
                     "a launch is an outermost T.gpu_blocks loop around one T.gpu_threads loop of a constant size"
                 )
-            case Barrier() | TileProduct() | Allocate(Buffer(scope="shared")) if not in_thread:
+            case Barrier() | TileProduct() | TileLoad() | Exchange() | Allocate(Buffer(scope="shared")) if (
+                not in_thread
+            ):
                 raise SuppleValueError("barriers, tile products and shared memory belong inside T.gpu_threads")
             case _:
                 for inner in bodies(stmt):
                     _verify_launches(inner, in_thread, False)
+
+
+_MOST_BEHIND = 16
 
 
 class _Verifier:
@@ -140,14 +147,30 @@ class _Verifier:
                 self.declare(buffer)
             case Prefetch(buffer, offset):
                 self._access(buffer, (offset,))
+            case Barrier(behind) if not isinstance(behind, int) or not 0 <= behind <= _MOST_BEHIND:
+                raise SuppleValueError(f"copies may be 0 to {_MOST_BEHIND} barriers behind, not {behind!r}")
             case TileProduct(buffer, offset, left, right):
-                self._access(buffer, (offset,))
-                halves = list(dict.fromkeys(element.dtype for element in (*left, *right)))
-                if (len(left), len(right), len(halves)) != (8, 4, 1) or not dtypes.is_half(halves[0]):
-                    raise SuppleTypeError("a tile product takes 8 and 4 elements of one half type")
-                fits = isinstance(offset, Index) and arith.prove_within(offset.value, buffer.size - 3)
-                if (buffer.scope, buffer.dtype, fits) != ("local", "float32", True):
-                    raise SuppleValueError("a tile product adds to 4 elements of a local float32 buffer")
+                types = {x.dtype for x in left}, {x.dtype for x in right}
+                is_half = (len(left), len(right)) == (8, 4) and types in (({x}, {x}) for x in ("float16", "bfloat16"))
+                is_byte = (len(left), len(right)) == (16, 8) and all(x in ({"int8"}, {"uint8"}) for x in types)
+                if not (is_half or is_byte):
+                    raise SuppleTypeError("a tile product takes 8 and 4 elements of one half type, or 16 and 8 bytes")
+                self._held("a tile product adds to", buffer, offset, 4, "float32" if is_half else "int32")
+            case TileLoad(buffer, offset, source, is_transposed):
+                count = 16 // dtypes.itemsize(source.dtype)
+                if not _starts_a_row(source, count) or count not in ((8,) if is_transposed else (8, 16)):
+                    raise SuppleValueError("a tile load reads aligned rows of 16 bytes or 8 halves in shared memory")
+                self._held("a tile load fills", buffer, offset, count, source.dtype)
+            case Exchange(buffer, offset, value, distance):
+                if dtypes.itemsize(value.dtype) != 4 or not isinstance(distance, int) or not 0 < distance < 32:
+                    raise SuppleValueError("an exchange takes a value of 32 bits, and a distance from 1 to 31")
+                self._held("an exchange fills", buffer, offset, 1, value.dtype)
+
+    def _held(self, action: str, buffer: Buffer, offset: Expr, count: int, dtype: str) -> None:
+        self._access(buffer, (offset,))
+        fits = isinstance(offset, Index) and arith.prove_within(offset.value, buffer.size - count + 1)
+        if (buffer.scope, buffer.dtype, fits) != ("local", dtype, True):
+            raise SuppleValueError(f"{action} {count} elements of a local {dtype} buffer")
 
     def _write(self, stmt: Stage | Store) -> None:
         self._access(stmt.buffer, stmt.indices)
@@ -207,3 +230,10 @@ def _require_range(index: Symbol) -> tuple[Dim, Dim]:
 def _require_dtype(value: Expr, dtype: str, subject: str) -> None:
     if value.dtype != dtype:
         raise SuppleTypeError(f"{subject} must be {dtype}, not {value.dtype}")
+
+
+def _starts_a_row(source: Expr, count: int) -> bool:
+    if not (isinstance(source, Load) and isinstance(source.buffer, Buffer) and source.buffer.scope == "shared"):
+        return False
+    offset, by_data = split_offset(source.buffer, source.indices)
+    return by_data == Index(0) and offset % count == 0 and source.buffer.size % count == 0

@@ -5,6 +5,7 @@ Fusion and the schedules all ask this module, so an operand that one of them tak
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -68,6 +69,16 @@ class Operand:
         first = max(factors, key=_detail)
         factors.remove(first)
         return _operand(first, factors)
+
+
+def in_memory_order(operand: Operand, axes: Sequence[Symbol]) -> list[Symbol]:
+    """`axes`, from the one that moves `operand` furthest."""
+
+    def reach(axis: Symbol) -> float:
+        step = operand.stride(axis) or 0
+        return max(step, 1) if isinstance(step, int) else math.inf
+
+    return sorted(axes, key=reach, reverse=True)
 
 
 def _steps(*values: Expr) -> list[Expr]:

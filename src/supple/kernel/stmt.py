@@ -99,7 +99,13 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Barrier:
-    """Waits for all threads of the block, which must all come here, and which then see each other's writes."""
+    """Waits for all threads of the block, which must all come here, and which then see each other's writes.
+
+    In a launch that loads tiles, a vectorized copy from global into shared memory is complete only after a barrier, and
+    not even then if it began after the barrier that lies `behind` barriers back.
+    """
+
+    behind: int = 0
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,7 @@ class TileProduct:
 
     All 32 threads of a warp must come here. Each gives 8 elements of the `left` matrix and 4 of the `right` one, and
     has 4 of the sum in its local `buffer`, from `offset` on. They are those of PTX's `mma.m16n8k16`, in its order.
+    Bytes make a product that is twice as deep, with twice the elements, and a sum of int32.
     """
 
     buffer: Buffer
@@ -116,7 +123,33 @@ class TileProduct:
     right: tuple[Expr, ...]
 
 
-Stmt: TypeAlias = Stage | For | While | If | Store | Let | Allocate | Evaluate | Prefetch | Barrier | TileProduct
+@dataclass(frozen=True)
+class TileLoad:
+    """PTX's `ldmatrix.x4`, which a whole warp runs. Each thread names a row of 16 bytes by its first element, `source`.
+
+    Eight threads thus name each of four matrices. Thread `t` gets word `t % 4` of row `t // 4` of each, in its local
+    `buffer` from `offset` on. With `is_transposed`, each matrix of halves is transposed first.
+    """
+
+    buffer: Buffer
+    offset: Expr
+    source: Expr
+    is_transposed: bool
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Stores in a local `buffer` the `value` of the thread whose number differs in the bits of `distance`. A whole warp
+    runs it."""
+
+    buffer: Buffer
+    offset: Expr
+    value: Expr
+    distance: int
+
+
+InWarp: TypeAlias = TileProduct | TileLoad | Exchange
+Stmt: TypeAlias = Stage | For | While | If | Store | Let | Allocate | Evaluate | Prefetch | Barrier | InWarp
 Body: TypeAlias = tuple[Stmt, ...]
 
 

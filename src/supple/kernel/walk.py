@@ -13,14 +13,17 @@ from supple.kernel.stmt import (
     Allocate,
     Body,
     Evaluate,
+    Exchange,
     For,
     If,
+    InWarp,
     Kernel,
     Let,
     Prefetch,
     Stage,
     Stmt,
     Store,
+    TileLoad,
     TileProduct,
     While,
 )
@@ -168,6 +171,8 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return (value,)
         case TileProduct(_, offset, left, right):
             return (offset, *left, *right)
+        case TileLoad(_, offset, value) | Exchange(_, offset, value):
+            return offset, value
     return ()
 
 
@@ -185,6 +190,10 @@ def with_expressions(stmt: Stmt, rule: Callable[[Expr], Expr]) -> Stmt:
             return Prefetch(buffer, rule(offset))
         case TileProduct(buffer, offset, left, right):
             return TileProduct(buffer, rule(offset), tuple(map(rule, left)), tuple(map(rule, right)))
+        case TileLoad(buffer, offset, source, is_transposed):
+            return TileLoad(buffer, rule(offset), rule(source), is_transposed)
+        case Exchange(buffer, offset, value, distance):
+            return Exchange(buffer, rule(offset), rule(value), distance)
     return stmt
 
 
@@ -199,7 +208,7 @@ def substitute_body(body: Body, values: Mapping[Symbol, Dim], buffers: Mapping[S
     for stmt in body:
         stmt = with_expressions(stmt, lambda value: substitute(value, values, buffers))
         stmt = with_bodies(stmt, lambda inner: substitute_body(inner, values, buffers))
-        if buffers and isinstance(stmt, Stage | Store | Allocate | Prefetch | TileProduct):
+        if buffers and isinstance(stmt, Stage | Store | Allocate | Prefetch | InWarp):
             stmt = replace(stmt, buffer=buffers.get(stmt.buffer, stmt.buffer))
         match stmt:
             case Stage(_, axes):
@@ -213,9 +222,7 @@ def substitute_body(body: Body, values: Mapping[Symbol, Dim], buffers: Mapping[S
 
 
 def written_buffers(body: Body) -> list[Buffer]:
-    return list(
-        dict.fromkeys(stmt.buffer for stmt in statements(body) if isinstance(stmt, Stage | Store | TileProduct))
-    )
+    return list(dict.fromkeys(stmt.buffer for stmt in statements(body) if isinstance(stmt, Stage | Store | InWarp)))
 
 
 def read_buffers(body: Body) -> list[Storage]:

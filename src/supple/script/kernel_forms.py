@@ -14,7 +14,7 @@ from supple.ir import limits
 from supple.kernel import scalar
 from supple.kernel.expr import Buffer, ErrorKind, Expr, Reduce, Reduction
 from supple.kernel.promotion import promoted
-from supple.kernel.stmt import Barrier, Evaluate, LoopKind, Prefetch, TileProduct
+from supple.kernel.stmt import Barrier, Evaluate, Exchange, LoopKind, Prefetch, TileLoad, TileProduct
 from supple.script.forms import Context, Declaration, Members, Namespace, SetAttributes, as_dtype, as_target, describe
 from supple.script.signs import operation, truth, unwrapped
 from supple.target import Target
@@ -266,8 +266,24 @@ def _prefetch(buffer: Any, offset: Any) -> Prefetch:
 
 
 @T_MEMBERS.form("barrier")
-def _barrier() -> Barrier:
-    return Barrier()
+def _barrier(behind: Any = 0) -> Barrier:
+    return Barrier(behind)
+
+
+@T_MEMBERS.form("tile_load")
+def _tile_load(buffer: Any, offset: Any, source: Any, transposed: Any = False) -> TileLoad:
+    return TileLoad(*_place("T.tile_load", buffer, offset), as_scalar(source), transposed is True)
+
+
+@T_MEMBERS.form("exchange")
+def _exchange(buffer: Any, offset: Any, value: Any, distance: Any) -> Exchange:
+    return Exchange(*_place("T.exchange", buffer, offset), as_scalar(value), distance)
+
+
+def _place(form: str, buffer: Any, offset: Any) -> tuple[Buffer, Any]:
+    if not isinstance(buffer, Buffer):
+        raise SuppleTypeError(f"{form} takes a buffer and an offset first")
+    return buffer, scalar.indices(as_scalar(offset))[0]
 
 
 @T_MEMBERS.form("tile_product")

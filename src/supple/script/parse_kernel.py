@@ -24,6 +24,7 @@ from supple.kernel.stmt import (
     Allocate,
     Barrier,
     Evaluate,
+    Exchange,
     For,
     If,
     Kernel,
@@ -32,6 +33,7 @@ from supple.kernel.stmt import (
     Stage,
     Stmt,
     Store,
+    TileLoad,
     TileProduct,
     While,
 )
@@ -202,7 +204,7 @@ class KernelParser:
                 body = self._bodies[-1]
                 limits.check_nesting(len(body.predicates) + len(self._bodies), "blocks")
                 body.predicates.append((len(body.statements), condition))
-            case Evaluate() | Prefetch() | Barrier() | TileProduct():
+            case Evaluate() | Prefetch() | Barrier() | TileProduct() | TileLoad() | Exchange():
                 self._emit(value)
             case _ if value is not None:
                 raise SuppleValueError(f"{describe(value)} does nothing as a statement")

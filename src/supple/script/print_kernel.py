@@ -10,6 +10,7 @@ from supple.kernel.stmt import (
     Barrier,
     Body,
     Evaluate,
+    Exchange,
     For,
     If,
     Kernel,
@@ -18,6 +19,7 @@ from supple.kernel.stmt import (
     Stage,
     Stmt,
     Store,
+    TileLoad,
     TileProduct,
     While,
 )
@@ -80,8 +82,14 @@ class KernelPrinter:
                 lines = [f"T.evaluate({scalars.text(value)})"]
             case Prefetch(buffer, offset):
                 lines = [f"T.prefetch({self._namer.name(buffer, buffer.name)}, {scalars.text(offset)})"]
-            case Barrier():
-                lines = ["T.barrier()"]
+            case Barrier(behind):
+                lines = [f"T.barrier({behind or ''})"]
+            case TileLoad(buffer, offset, value, option) | Exchange(buffer, offset, value, option):
+                form, held = (
+                    "T.exchange" if isinstance(stmt, Exchange) else "T.tile_load",
+                    self._namer.name(buffer, buffer.name),
+                )
+                lines = [call_text(form, held, scalars.text(offset), scalars.text(value), str(option))]
             case TileProduct(buffer, offset, left, right):
                 operands = (tuple_text(map(scalars.text, elements)) for elements in (left, right))
                 sums = self._namer.name(buffer, buffer.name), scalars.text(offset)

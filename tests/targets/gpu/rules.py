@@ -1,17 +1,14 @@
-"""Rows that reach every schedule rule, at sizes that leave ragged tiles, and the tensor cores played by a warp."""
+"""Rows that reach every schedule rule, at sizes that leave ragged tiles."""
 
 import math
-from dataclasses import replace
-from functools import reduce
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-from supple import ops, pipeline
-from supple.kernel.expr import Buffer
-from supple.kernel.scalar import cast, indices
-from supple.kernel.stmt import Allocate, Barrier, For, Store, TileProduct
-from supple.kernel.walk import with_bodies
+import supple
+from supple import ops
+from supple.ir.expr import Constant
 from tests.ops.table import SPECIAL, Input, bools, integers, normal, positive, row
 from tests.targets.gpu.support import GPU, Table
 
@@ -156,60 +153,76 @@ LARGE = [
 ]
 
 
-def _played(product, thread, names):
-    """`mma.m16n8k16` by the formulas of the PTX manual, under "Matrix Fragments for mma.m16n8k16"."""
-    warp, lane = thread // 32, thread % 32
-    group, in_group = lane // 4, lane % 4
-    a = Buffer(f"a_{len(names)}", (thread.extent // 32, 16, 16), "float32", "shared")
-    b = Buffer(f"b_{len(names)}", (thread.extent // 32, 16, 8), "float32", "shared")
-    names.append(a.name)
-    yield from (Allocate(a), Allocate(b))
-    for i, element in enumerate(product.left):
-        at = group if i < 2 or 4 <= i < 6 else group + 8, in_group * 2 + (i & 1) + (0 if i < 4 else 8)
-        yield Store(a, indices((warp, *at)), cast(element, "float32"))
-    for i, element in enumerate(product.right):
-        at = in_group * 2 + (i & 1) + (0 if i < 2 else 8), group
-        yield Store(b, indices((warp, *at)), cast(element, "float32"))
-    yield Barrier()
-    for i in range(4):
-        line, column, sum_ = group if i < 2 else group + 8, in_group * 2 + (i & 1), product.buffer[product.offset + i]
-        terms = (a[warp, line, k] * b[warp, k, column] for k in range(16))
-        yield Store(product.buffer, sum_.indices, reduce(lambda x, y: x + y, terms, sum_))
-    yield Barrier()
+def with_weights(op, shape, dtype, **options):
+    weights = whole(*shape, dtype=dtype).at({})
+    constant = Constant(np.asarray(supple.from_dlpack(weights)))
+    return lambda x: op(x, constant, **options), weights
 
 
-def with_played_tensor_cores(module):
-    """The module as scheduled for tensor cores, which any GPU can then run."""
-    names = []
+def packed_convolution():
+    """Between two others, so that its channels are last."""
+    (outer, first), (inner, second) = (
+        with_weights(ops.nn.conv2d, (32, 32, size, size), "float16", padding=size // 2) for size in (1, 3)
+    )
 
-    def play(body, thread=None):
-        for stmt in body:
-            if isinstance(stmt, TileProduct):
-                yield from _played(stmt, thread, names)
-            else:
-                inner = stmt.index if isinstance(stmt, For) and stmt.kind == "thread" else thread
-                yield with_bodies(stmt, lambda block, inner=inner: tuple(play(block, inner)))
+    def oracle(x):
+        return F.conv2d(F.conv2d(x, first.double()).clamp(-2, 2), second.double(), padding=1).clamp(-2, 2)
 
-    module = pipeline.Sequential(pipeline.legalize_passes("cuda -arch=sm_80"))(module)
-    module = module.with_functions({name: replace(k, body=tuple(play(k.body))) for name, k in module.kernels.items()})
-    assert names, "no tensor cores were used"
-    return module
+    return row(
+        "packed-convolution",
+        lambda x: outer(ops.clip(inner(ops.clip(outer(x), -2, 2)), -2, 2)),
+        exactly(lambda x: F.conv2d(oracle(x), first.double())),
+        whole(2, 32, 5, "m", dtype="float16"),
+    )
 
 
-def on_tensor_cores(rows):
-    return Table(rows, SIZES) if GPU == "cuda" else Table(rows, SIZES, prepare=with_played_tensor_cores)
+def of_bytes(left, transposed):
+    right = integers(-128, 128, *((40, 224) if transposed else (224, 40)), dtype="int8")
+    return row(
+        f"bytes-{left}",
+        lambda x, y: ops.matmul(x, ops.permute_dims(y) if transposed else y, "int32"),
+        lambda x, y: x.int() @ (y.T if transposed else y).int(),
+        *(integers(*((0, 256) if left == "uint8" else (-128, 128)), "n", 224, dtype=left), right),
+    )
+
+
+def halves(name, function, oracle, *shapes):
+    return row(name, function, exactly(oracle), *(whole(*shape, dtype="float16") for shape in shapes))
+
+
+def paged_attention():
+    def attention(query, keys, values, slots):
+        return ops.nn.scaled_dot_product_attention(
+            query, *(ops.astype(ops.take(x, slots, 2), "float32") for x in (keys, values))
+        )
+
+    return row(
+        "paged-attention",
+        attention,
+        exactly(lambda query, keys, values, slots: attend(query, keys[:, :, slots], values[:, :, slots])),
+        *(normal(1, 4, 1, 48), *[normal(1, 2, 50, 48, dtype="float16")] * 2, integers(0, 50, "m")),
+    )
 
 
 HALVES = [*products("float16"), convolution("bfloat16"), attentions("float16", 24)[0], attentions("bfloat16", 72)[1]]
+TENSOR_CORES = [
+    halves("many-steps", ops.linear, F.linear, ("n", 712), (72, 712)),
+    halves("sum-in-parts", ops.linear, F.linear, (20, 2048), (40, 2048), (40,)),
+    halves(
+        "transposed-left", lambda x, y: ops.matmul(ops.permute_dims(x), y), lambda x, y: x.T @ y, ("m", 48), ("m", 24)
+    ),
+    packed_convolution(),
+    of_bytes("uint8", transposed=True),
+    of_bytes("int8", transposed=False),
+]
 
 TABLES = {
     "tiled": Table([*TILED, *FALLBACKS], SIZES),
     "lines": Table([*REDUCTIONS, *LINES], LONG),
-    "tensor-cores": on_tensor_cores(HALVES),
 }
 FURTHER_TABLES = {
     "small-blocks": Table([*TILED, *REDUCTIONS, *LINES], SIZES[:2], f"{GPU} -max-threads=32 -shared-bytes=16384"),
-    "halves": Table(HALVES, SIZES),
-    "large": Table(LARGE[:1], SIZES),
-    "large-tensor-cores": on_tensor_cores(LARGE[1:]),
+    "tensor-cores": Table([*HALVES, *TENSOR_CORES], SIZES),
+    "few-queries": Table([paged_attention(), attentions("float32", 64)[0]], LONG),
+    "large": Table(LARGE, SIZES),
 }

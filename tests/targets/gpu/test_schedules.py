@@ -27,9 +27,9 @@ def scheduled(table, target):
     )
 
 
-@pytest.mark.parametrize("title", TABLES)
+@pytest.mark.parametrize("title", [*TABLES, "tensor-cores"])
 def test_schedules_print_parse_and_save(title):
-    module = scheduled(TABLES[title], "cuda -arch=sm_80")
+    module = scheduled((TABLES | FURTHER_TABLES)[title], "cuda -arch=sm_80")
     check_round_trips(module)
     assert all(launches(kernel) for kernel in module.kernels.values())
 

@@ -382,6 +382,18 @@ class _KernelReader:
                 return stmt.Evaluate(self._scalar(value))
             case {"kind": "prefetch", "buffer": buffer, "offset": offset}:
                 return stmt.Prefetch(self._buffer(buffer), self._scalar(offset))
+            case {
+                "kind": "tile_load",
+                "buffer": buffer,
+                "offset": offset,
+                "source": source,
+                "transposed": bool(turned),
+            }:
+                return stmt.TileLoad(self._buffer(buffer), self._scalar(offset), self._scalar(source), turned)
+            case {"kind": "exchange", "buffer": buffer, "offset": offset, "value": value, "distance": int(distance)}:
+                return stmt.Exchange(self._buffer(buffer), self._scalar(offset), self._scalar(value), distance)
+            case {"kind": "barrier_behind", "behind": int(behind)}:
+                return stmt.Barrier(behind)
             case {"kind": "barrier"}:
                 return stmt.Barrier()
             case {"kind": "tile_product", "buffer": buffer, "offset": offset, "left": list(a), "right": list(b)}:

@@ -262,8 +262,14 @@ class _KernelWriter:
                 return {"kind": "evaluate", "value": self._scalar(value)}
             case stmt.Prefetch(buffer, offset):
                 return {"kind": "prefetch", "buffer": self._buffer(buffer), "offset": self._scalar(offset)}
-            case stmt.Barrier():
-                return {"kind": "barrier"}
+            case stmt.Barrier(behind):
+                return {"kind": "barrier_behind", "behind": behind} if behind else {"kind": "barrier"}
+            case stmt.TileLoad(buffer, offset, source, is_transposed):
+                place = {"buffer": self._buffer(buffer), "offset": self._scalar(offset)}
+                return {"kind": "tile_load", **place, "source": self._scalar(source), "transposed": is_transposed}
+            case stmt.Exchange(buffer, offset, value, distance):
+                place = {"buffer": self._buffer(buffer), "offset": self._scalar(offset)}
+                return {"kind": "exchange", **place, "value": self._scalar(value), "distance": distance}
             case stmt.TileProduct(buffer, offset, left, right):
                 sums = {"buffer": self._buffer(buffer), "offset": self._scalar(offset)}
                 return {"kind": "tile_product", **sums, "left": self._all(left), "right": self._all(right)}

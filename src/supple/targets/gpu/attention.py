@@ -4,13 +4,15 @@ A block takes some queries through all tiles of keys. For each query it keeps th
 the weights and of the weighed values relative to that, which it scales down whenever a larger logit turns up.
 
 A few threads share each query. Every one holds some of its logits and some of its features, and adds up its own
-weights. They exchange their largest logits through shared memory, and their sums at the very end. On tensor cores the
-weights then go straight from one product's result into the next one's operand, and otherwise through shared memory.
+weights. They exchange their largest logits, and their sums at the very end. On tensor cores the weights go straight
+from one product's result into the next one's operand, while the next tile is being copied. Otherwise all goes through
+shared memory. A few queries get the schedule of `decoding`.
 """
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -25,13 +27,15 @@ from supple.kernel.loops import Loops
 from supple.kernel.patterns import Attention
 from supple.kernel.reduction import inverse_total, store
 from supple.kernel.scalar import apply, cast, fma, if_then_else
-from supple.kernel.stmt import Stage, TileProduct
+from supple.kernel.stmt import Barrier, Stage
 from supple.kernel.vector_math import exp_of_non_positive
 from supple.kernel.walk import replace_nodes, substitute
 from supple.targets.gpu import fragments
-from supple.targets.gpu.grid import barrier, below, launch, point, size_of
+from supple.targets.gpu.decoding import MOST_QUERIES, can_decode, schedule_decoding
+from supple.targets.gpu.fragments import Staged, staged_bytes
+from supple.targets.gpu.grid import barrier, below, by_size, exchange, launch, point, size_of, within
 from supple.targets.gpu.machine import GPU, WARP
-from supple.targets.gpu.tiles import Matrix, Tile, half_type, tile_bytes
+from supple.targets.gpu.tiles import Matrix, Tile, core_types, tile_bytes
 
 _MOST_FEATURES_ON_TENSOR_CORES = 128  # whose results still fit in registers
 
@@ -56,24 +60,25 @@ class _Tiling:
     def on_tensor_cores(self) -> bool:
         return dtypes.is_half(self.dtype)
 
-    @property
-    def shared_bytes(self) -> int:
+    def shared_bytes(self, operands: tuple[Matrix, Matrix, Matrix]) -> int:
         shapes = (self.queries, self.depth), (self.keys, self.depth), (self.features, self.keys)
-        exchanged = self.sharing + (0 if self.on_tensor_cores else self.keys + 1)
-        wide = dtypes.itemsize(dtypes.widened(self.dtype))
-        return sum(tile_bytes(*shape, self.dtype) for shape in shapes) + self.queries * exchanged * wide + 32
+        if self.on_tensor_cores:
+            query, key, value = (staged_bytes(x, *shape, self.dtype) for x, shape in zip(operands, shapes, strict=True))
+            return query + 2 * (key + value)
+        exchanged = self.queries * (self.sharing + self.keys + 1) * dtypes.itemsize(self.dtype)
+        return sum(tile_bytes(*shape, self.dtype) for shape in shapes) + exchanged + 32
 
 
-def _tilings(depth: int, features: int, dtype: str, half: str | None) -> Iterator[_Tiling]:
+def _tilings(depth: int, features: int, dtype: str, halves: tuple[str, ...] | None) -> Iterator[_Tiling]:
     """From the fastest to the smallest."""
 
     def padded(size: int, multiple: int) -> int:
         return max(-(-size // multiple), 1) * multiple
 
-    if half and features <= _MOST_FEATURES_ON_TENSOR_CORES:
-        sizes = padded(depth, fragments.DEPTH), padded(features, fragments.COLUMNS)
-        for keys in (64, 32) if features <= 64 else (32,):
-            yield _Tiling(4 * fragments.ROWS, keys, *sizes, fragments.GROUP, 2, half)
+    if halves and features <= _MOST_FEATURES_ON_TENSOR_CORES:
+        sizes = padded(depth, fragments.depth_of(halves[0])), padded(features, 2 * fragments.COLUMNS)
+        for keys in (64, 32, 16) if features <= 64 else (32, 16):
+            yield _Tiling(4 * fragments.ROWS, keys, *sizes, fragments.GROUP, 2, halves[0])
     for size in (32, 16, 8, 4):
         yield _Tiling(size, max(size, 8), max(depth, 1), padded(features, 8), 8, 1, dtype)
 
@@ -94,17 +99,30 @@ def schedule_attention(loops: Loops, stage: Stage, gpu: GPU) -> bool:
         Matrix(form.key, form.mean.axes, form.dot.axes),
         Matrix(form.value, form.features, form.mean.axes),
     )
-    for tiling in _tilings(depth, features, form.mean.dtype, half_type(*operands) if gpu.has_tensor_cores else None):
-        if tiling.threads <= gpu.threads and tiling.shared_bytes <= gpu.shared_bytes:
-            blocks = [size_of(form.batch), arith.ceildiv(size_of(form.queries), tiling.queries)]
-            with launch(loops, blocks, tiling.threads) as ((batch, tile), thread):
-                kind = _OnTensorCores if tiling.on_tensor_cores else _Thread
-                kind(loops, form, tiling, operands, point(form.batch, batch), tile * tiling.queries, thread).run(stage)
-            return True
-    return False
+    tilings = _tilings(depth, features, form.mean.dtype, core_types(gpu, *operands))
+    tiling = next(
+        (x for x in tilings if x.threads <= gpu.threads and x.shared_bytes(operands) <= gpu.shared_bytes), None
+    )
+    if tiling is None:
+        return False
+
+    def in_tiles() -> None:
+        loops.methods += ["tensor cores"] * tiling.on_tensor_cores
+        blocks = [size_of(form.batch), arith.ceildiv(size_of(form.queries), tiling.queries)]
+        with launch(loops, blocks, tiling.threads) as ((batch, tile), thread):
+            kind = _OnTensorCores if tiling.on_tensor_cores else _InSharedMemory
+            kind(loops, form, tiling, operands, point(form.batch, batch), tile * tiling.queries, thread).run(stage)
+
+    if can_decode(form, gpu):
+        by_size(
+            loops, size_of(form.queries), MOST_QUERIES, lambda: schedule_decoding(loops, stage, form, gpu), in_tiles
+        )
+    else:
+        in_tiles()
+    return True
 
 
-class _Thread:
+class _Thread(ABC):
     """What one thread does. Its logits and its results lie in slots, each of which has a query and a column."""
 
     def __init__(
@@ -119,33 +137,29 @@ class _Thread:
     ) -> None:
         self.loops, self.form, self.tiling = loops, form, tiling
         self.batch, self.first_query, self.thread = batch, first_query, thread
-        self.query = Tile.allocate(loops, "query", operands[0], tiling.queries, tiling.depth, tiling.dtype)
-        self.key = Tile.allocate(loops, "key", operands[1], tiling.keys, tiling.depth, tiling.dtype)
-        self.value = Tile.allocate(loops, "value", operands[2], tiling.features, tiling.keys, tiling.dtype)
-        self.exchange = loops.allocate("exchange", (tiling.queries, tiling.sharing), form.mean.dtype, "shared")
+        self.operands = operands
 
+    @abstractmethod
     def row(self, held: Dim) -> Dim:
         """The query of the block that is this thread's number `held`."""
-        return self.thread // self.tiling.sharing
 
+    @abstractmethod
     def place(self, slot: Dim) -> tuple[Dim, Dim]:
         """Which of the thread's queries a slot belongs to, and its key or feature."""
-        return 0, slot * self.tiling.sharing + self.thread % self.tiling.sharing
 
-    def add_logits(self, logits: Buffer) -> None:
-        with self.loops.loop("k", self.tiling.depth) as k, self.each(logits) as slot:
-            self.loops.store(
-                logits, slot, fma(self.query[self.row(0), k], self.key[self.place(slot)[1], k], logits[slot])
-            )
+    @abstractmethod
+    def tiles(self, count: Dim) -> Iterator[Dim]:
+        """Yields once, inside the loop over the tiles of keys, with the queries and that tile in shared memory."""
 
-    def add_values(self, results: Buffer, weights: Buffer) -> None:
-        loops, tiling = self.loops, self.tiling
-        shared = loops.allocate("weights", (tiling.queries, tiling.keys + 1), weights.dtype, "shared")
-        with self.each(weights) as slot:
-            loops.store(shared, (self.row(0), self.place(slot)[1]), weights[slot])
-        barrier(loops)
-        with loops.loop("k", tiling.keys) as k, self.each(results) as slot:
-            loops.store(results, slot, fma(shared[self.row(0), k], self.value[self.place(slot)[1], k], results[slot]))
+    @abstractmethod
+    def add_logits(self, logits: Buffer) -> None: ...
+
+    @abstractmethod
+    def add_values(self, results: Buffer, weights: Buffer) -> None: ...
+
+    @abstractmethod
+    def _share(self, op: str, own: Buffer) -> None:
+        """Combines each query's value over the threads that hold it."""
 
     @contextmanager
     def each(self, registers: Buffer) -> Iterator[Dim]:
@@ -158,28 +172,14 @@ class _Thread:
             self.loops.store(buffer, slot, value)
         return buffer
 
-    def _share(self, op: str, own: Buffer) -> None:
-        """Combines each query's value over the threads that hold it."""
-        with self.each(own) as held:
-            self.loops.store(self.exchange, (self.row(held), self.thread % self.tiling.sharing), own[held])
-        barrier(self.loops)
-        with self.each(own) as held:
-            values: list[Expr] = [self.exchange[self.row(held), member] for member in range(self.tiling.sharing)]
-            self.loops.store(own, held, reduce(lambda a, b: apply(op, a, b), values))
-
     def run(self, stage: Stage) -> None:
         loops, form, tiling = self.loops, self.form, self.tiling
-        self.query.fill(loops, self.batch, (self.first_query, 0), self.thread, tiling.threads)
         # Not -inf, so that a query that sees no key has weights of 0 rather than NaN.
         peaks = self._registers("peaks", tiling.held, float(np.finfo(form.mean.dtype).min))
         totals = self._registers("totals", tiling.held, 0)
         results = self._registers("results", tiling.held * tiling.features // tiling.sharing, 0)
-        with loops.loop("tile", arith.ceildiv(self._visible_keys(), tiling.keys)) as tile:
-            self.key.fill(loops, self.batch, (tile * tiling.keys, 0), self.thread, tiling.threads)
-            self.value.fill(loops, self.batch, (0, tile * tiling.keys), self.thread, tiling.threads)
-            barrier(loops)
+        with contextmanager(self.tiles)(arith.ceildiv(self._visible_keys(), tiling.keys)) as tile:
             self.add_values(results, self._weigh(self._logits(tile * tiling.keys), peaks, totals, results))
-            barrier(loops)
         self._share("add", totals)
         with self.each(results) as slot:
             held, feature = self.place(slot)
@@ -239,31 +239,99 @@ class _Thread:
         return logits
 
 
+class _InSharedMemory(_Thread):
+    def tiles(self, count: Dim) -> Iterator[Dim]:
+        loops, tiling = self.loops, self.tiling
+        self.query = Tile.allocate(loops, "query", self.operands[0], tiling.queries, tiling.depth, tiling.dtype)
+        self.key = Tile.allocate(loops, "key", self.operands[1], tiling.keys, tiling.depth, tiling.dtype)
+        self.value = Tile.allocate(loops, "value", self.operands[2], tiling.features, tiling.keys, tiling.dtype)
+        self.exchange = loops.allocate("exchange", (tiling.queries, tiling.sharing), self.form.mean.dtype, "shared")
+        self.query.fill(loops, self.batch, (self.first_query, 0), self.thread, tiling.threads)
+        with loops.loop("tile", count) as tile:
+            self.key.fill(loops, self.batch, (tile * tiling.keys, 0), self.thread, tiling.threads)
+            self.value.fill(loops, self.batch, (0, tile * tiling.keys), self.thread, tiling.threads)
+            barrier(loops)
+            yield tile
+            barrier(loops)
+
+    def row(self, held: Dim) -> Dim:
+        return self.thread // self.tiling.sharing
+
+    def place(self, slot: Dim) -> tuple[Dim, Dim]:
+        return 0, slot * self.tiling.sharing + self.thread % self.tiling.sharing
+
+    def add_logits(self, logits: Buffer) -> None:
+        with self.loops.loop("k", self.tiling.depth) as k, self.each(logits) as slot:
+            self.loops.store(
+                logits, slot, fma(self.query[self.row(0), k], self.key[self.place(slot)[1], k], logits[slot])
+            )
+
+    def add_values(self, results: Buffer, weights: Buffer) -> None:
+        loops, tiling = self.loops, self.tiling
+        shared = loops.allocate("weights", (tiling.queries, tiling.keys + 1), weights.dtype, "shared")
+        with self.each(weights) as slot:
+            loops.store(shared, (self.row(0), self.place(slot)[1]), weights[slot])
+        barrier(loops)
+        with loops.loop("k", tiling.keys) as k, self.each(results) as slot:
+            loops.store(results, slot, fma(shared[self.row(0), k], self.value[self.place(slot)[1], k], results[slot]))
+
+    def _share(self, op: str, own: Buffer) -> None:
+        with self.each(own) as held:
+            self.loops.store(self.exchange, (self.row(held), self.thread % self.tiling.sharing), own[held])
+        barrier(self.loops)
+        with self.each(own) as held:
+            values: list[Expr] = [self.exchange[self.row(held), member] for member in range(self.tiling.sharing)]
+            self.loops.store(own, held, reduce(lambda a, b: apply(op, a, b), values))
+
+
 class _OnTensorCores(_Thread):
     """Each warp has the rows of one fragment, and its slots are the results of fragments side by side."""
 
     def row(self, held: Dim) -> Dim:
-        return self.thread // WARP * fragments.ROWS + fragments.Fragments(self.thread).result(held * 2)[0]
+        return self.thread // WARP * fragments.ROWS + fragments.result_place(self.thread, held * 2)[0]
 
     def place(self, slot: Dim) -> tuple[Dim, Dim]:
         fragment, own = slot // fragments.RESULTS, slot % fragments.RESULTS
-        return own // 2, fragment * fragments.COLUMNS + fragments.Fragments(self.thread).result(own)[1]
+        return own // 2, fragment * fragments.COLUMNS + fragments.result_place(self.thread, own)[1]
+
+    def tiles(self, count: Dim) -> Iterator[Dim]:
+        loops, tiling = self.loops, self.tiling
+        shapes = (1, tiling.queries, tiling.depth), (2, tiling.keys, tiling.depth), (2, tiling.features, tiling.keys)
+        self.query, self.key, self.value = (
+            Staged.allocate(loops, name, self.thread, matrix, shape, tiling.dtype)
+            for name, matrix, shape in zip(("query", "key", "value"), self.operands, shapes, strict=True)
+        )
+
+        def copy(position: Dim) -> None:
+            with within(loops, "tile", position, count) as tile:
+                self.key.fill(tile % 2, self.batch, (tile * tiling.keys, 0), tiling.threads)
+                self.value.fill(tile % 2, self.batch, (0, tile * tiling.keys), tiling.threads)
+
+        self.query.fill(0, self.batch, (self.first_query, 0), tiling.threads)
+        copy(0)
+        with loops.loop("tile", count) as tile:
+            loops.emit(Barrier())
+            copy(tile + 1)
+            self.slot = loops.let_index("slot", tile % 2, 0, 2)
+            yield tile
 
     def add_logits(self, logits: Buffer) -> None:
-        top = self.thread // WARP * fragments.ROWS
-        with self.loops.loop("k", self.tiling.depth // fragments.DEPTH, "unrolled") as k:
-            left = fragments.Fragments(self.thread).left(lambda i, d: self.query[top + i, k * fragments.DEPTH + d])
-            self._multiply(logits, left, self.key, k)
+        loops, tiling = self.loops, self.tiling
+        with loops.loop("k", tiling.depth // fragments.depth_of(tiling.dtype), "unrolled") as k:
+            left = self.query.left(0, self.thread // WARP * fragments.ROWS, k)
+            fragments.multiply(
+                loops, logits, 0, left, self.key.right(self.slot, 0, tiling.keys // fragments.COLUMNS, k)
+            )
 
     def add_values(self, results: Buffer, weights: Buffer) -> None:
-        count = 2 * fragments.RESULTS
-        with self.loops.loop("k", self.tiling.keys // fragments.DEPTH, "unrolled") as k:
-            left = tuple(cast(weights[k * count + slot], self.tiling.dtype) for slot in range(count))
-            self._multiply(results, left, self.value, k)
+        loops, tiling, count = self.loops, self.tiling, 2 * fragments.RESULTS
+        with loops.loop("k", tiling.keys // fragments.depth_of(tiling.dtype), "unrolled") as k:
+            left = tuple(loops.let("left", cast(weights[k * count + slot], tiling.dtype)) for slot in range(count))
+            fragments.multiply(
+                loops, results, 0, left, self.value.right(self.slot, 0, tiling.features // fragments.COLUMNS, k)
+            )
 
-    def _multiply(self, sums: Buffer, left: tuple[Expr, ...], tile: Tile, k: Dim) -> None:
-        left = tuple(self.loops.let("left", element) for element in left)
-        with self.loops.loop("j", sums.size // fragments.RESULTS, "unrolled") as j:
-            corner = j * fragments.COLUMNS, k * fragments.DEPTH
-            right = fragments.Fragments(self.thread).right(lambda i, d: tile[corner[0] + i, corner[1] + d])
-            self.loops.emit(TileProduct(sums, Index(j * fragments.RESULTS), left, right))
+    def _share(self, op: str, own: Buffer) -> None:
+        for distance in (1, 2):
+            with self.each(own) as held:
+                self.loops.store(own, held, apply(op, own[held], exchange(self.loops, own[held], distance)))

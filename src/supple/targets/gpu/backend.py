@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from supple.backend import Backend, Compiled, Rule, Schedule, WriteLoops
@@ -37,7 +37,7 @@ def _elements(loops: Loops, stage: Stage, _: Constants, gpu: GPU) -> bool:
 class GPUBackend(Backend[GPU]):
     rules: Sequence[Rule[GPU]] = (
         Rule("attention", lambda loops, stage, _, gpu: schedule_attention(loops, stage, gpu)),
-        Rule("product", lambda loops, stage, _, gpu: schedule_matmul(loops, stage, gpu)),
+        Rule("product", schedule_matmul),
         Rule("reduction", lambda loops, stage, _, gpu: schedule_reduction(loops, merge_contiguous(stage), gpu)),
         Rule("elements", _elements),
     )
@@ -98,6 +98,10 @@ class CUDABackend(GPUBackend):
 
     def localize(self, target: Target) -> Target:
         return Target({name: value for name, value in target.options if name != "arch"} | {"kind": self.kind})
+
+    def dots(self, target: Target) -> Collection[tuple[str, str]]:
+        types = self.machine(target).cores.types
+        return {("uint8", "int8"), *((dtype, dtype) for dtype in types if dtype == "bfloat16")}
 
     def library_passes(self, target: Target) -> list[Pass]:
         return [for_target(dispatch_cublas, target)]

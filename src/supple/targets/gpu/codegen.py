@@ -6,39 +6,56 @@ such loops runs in order on a single thread, which is right for any kernel and f
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from supple import arith, dtypes
-from supple.arith import Dim, Symbol
+from supple.arith import Symbol
 from supple.errors import SuppleValueError, UnsupportedError
 from supple.kernel import cost
 from supple.kernel.bounds import check_bounds
-from supple.kernel.expr import Apply, Buffer, Checked, Expr, Index, Load, Var
+from supple.kernel.expr import Apply, Buffer, Checked, Expr, Index, Load, Storage, Var
 from supple.kernel.predicate import predicate
 from supple.kernel.reduction import lower_stages
-from supple.kernel.scalar import cast, const, reinterpret
-from supple.kernel.stmt import Allocate, Barrier, Body, Evaluate, For, If, Kernel, Let, Store, TileProduct, While
+from supple.kernel.scalar import cast, reinterpret
+from supple.kernel.stmt import (
+    Allocate,
+    Barrier,
+    Body,
+    Evaluate,
+    Exchange,
+    For,
+    If,
+    InWarp,
+    Kernel,
+    Let,
+    Store,
+    TileLoad,
+    TileProduct,
+    While,
+)
 from supple.kernel.vector_math import expand
 from supple.kernel.walk import (
     expressions,
     free_symbols,
     launches,
     map_expressions,
+    names_in,
     native_params,
     read_buffers,
     rewrite,
     split_offset,
     statements,
     subexpressions,
-    symbols_in,
     with_bodies,
     written_buffers,
 )
+from supple.nodes import Names
 from supple.runtime.devices import code
 from supple.target import DEVICE_TYPES, Target
 from supple.targets.gpu.dialects import DIALECTS, VECTOR_BYTES, Dialect, memory_type, value_type
 from supple.targets.gpu.emit_expr import Checks, ExprEmitter, index_type
+from supple.targets.gpu.vectors import VectorCopy, with_vectors
 
 
 def emit_kernels(kernels: Mapping[str, Kernel], target: Target) -> code.Code:
@@ -48,7 +65,9 @@ def emit_kernels(kernels: Mapping[str, Kernel], target: Target) -> code.Code:
         words, grids = len(native_params(kernel)), launches(kernel)
         functions = []
         for number, (block, thread, body) in enumerate(_functions(kernel)):
-            emitter = _FunctionEmitter(kernel, _basic(body, dialect), dialect, checks)
+            body = _basic(body, dialect)
+            body = with_vectors(body, Names(names_in(kernel))) if dialect.has_warps else body
+            emitter = _FunctionEmitter(kernel, body, dialect, checks)
             name = f"{symbol}_launch_{number}" if len(grids) > 1 else symbol
             text, function = emitter.function(name, block, thread)
             texts.append(text)
@@ -104,8 +123,11 @@ class _FunctionEmitter(ExprEmitter):
         self._statements = list(statements(body))
         self._nodes = set(subexpressions(*(root for stmt in self._statements for root in expressions(stmt))))
         self._has_checks = any(isinstance(node, Checked) for node in self._nodes)
-        self._vector_buffers: set[Buffer] = set()
-        is_collective = any(isinstance(stmt, Barrier | TileProduct) for stmt in self._statements)
+        self._alignments: dict[Storage, int] = {}  # of the buffers that vectors are read from or written to
+        copies = (VectorCopy.match(stmt) for stmt in self._statements if isinstance(stmt, For) and dialect.has_warps)
+        # Only where the kernel multiplies tiles is it known that a barrier comes before a copy is read.
+        self._copies_ahead = any(isinstance(x, TileLoad) for x in self._statements) and any(map(_is_inward, copies))
+        is_collective = any(isinstance(stmt, Barrier | InWarp) for stmt in self._statements)
         super().__init__(checks, self._has_checks and is_collective)
 
     def function(self, name: str, block: Symbol, thread: Symbol) -> tuple[str, code.Function]:
@@ -135,7 +157,7 @@ class _FunctionEmitter(ExprEmitter):
         declared: list[tuple[code.Parameter, str]] = []
         for word, param in enumerate(native_params(self._kernel)):
             if isinstance(param, Buffer) and param in touched:
-                alignment = VECTOR_BYTES if param in self._vector_buffers else dtypes.itemsize(param.dtype)
+                alignment = self._alignments.get(param, dtypes.itemsize(param.dtype))
                 type_ = f"{'' if param in written else 'const '}{memory_type(param.dtype)}_cell"
                 is_constant = param not in written and bool(self._kernel.attrs.get("scheduled"))
                 declared.append((code.Parameter(word, alignment), self._pointer(self.name(param), type_, is_constant)))
@@ -179,6 +201,9 @@ class _FunctionEmitter(ExprEmitter):
                     self.line(f"if ({'!alive || ' * self.keeps_going}!{condition}) break;")
                     self._emit(stmt.body)
                 continue
+            if isinstance(stmt, InWarp):
+                self._in_warp(stmt)
+                continue
             values = self.values(*expressions(stmt))
             match stmt:
                 case If(_, then, otherwise):
@@ -195,12 +220,8 @@ class _FunctionEmitter(ExprEmitter):
                     self.line(f"const {type_} {self.name(name)} = {values[0]};")
                 case Allocate(buffer) if cost.on_stack(buffer):
                     self._array("", buffer)
-                case Barrier():
-                    self.line("BARRIER;")
-                case TileProduct(buffer, _, left):
-                    if not self._dialect.has_tile_product:
-                        raise UnsupportedError(f"{self._dialect.name} has no tensor cores to run T.tile_product on")
-                    self.line(f"tile_product_{left[0].dtype}({self.name(buffer)} + {', '.join(values)});")
+                case Barrier(behind):
+                    self.line(f"WAIT_FOR_COPIES({behind}); BARRIER;" if self._copies_ahead else "BARRIER;")
                 case Evaluate():
                     pass  # its checks have been emitted
 
@@ -208,7 +229,8 @@ class _FunctionEmitter(ExprEmitter):
         index = loop.index
         if loop.kind in ("block", "thread"):
             raise SuppleValueError("T.gpu_blocks and T.gpu_threads must be the two outermost loops of a kernel")
-        if loop.kind == "vectorized" and self._vector_copy(loop):
+        if self._dialect.has_warps and (copy := VectorCopy.match(loop)):
+            self._vector_copy(copy)
             return
         if loop.kind in ("unrolled", "vectorized") and isinstance(index.extent, int) and index.extent <= 64:
             self.line("#pragma unroll")
@@ -216,30 +238,66 @@ class _FunctionEmitter(ExprEmitter):
         with self.braces(f"for ({index_type(index)} {name} = {start}; {name} < {stop}; ++{name})"):
             self._emit(loop.body)
 
-    def _vector_copy(self, loop: For) -> bool:
-        """Emits the loop as one access, if it moves an aligned vector from global into shared memory."""
-        lane = loop.index
-        match loop.body:
-            case (Store(Buffer(scope="shared") as shared, (Index(destination),), value),):
-                if isinstance(value, Apply) and value.op == "select" and value.args[2] == const(0, value.dtype):
-                    value = value.args[1] if getattr(value.args[1], "mask", None) == value.args[0] else value
-            case _:
-                return False
-        match value:
-            case Load(Buffer(scope="global") as buffer, (Index(source),), _, mask):
-                masks = [] if mask is None else [mask]
-            case _:
-                return False
+    def _address(self, element: Load) -> str:
+        return f"{self.name(element.buffer)} + {self.values(*element.indices)[0]}"
 
-        def is_aligned(offset: Dim) -> bool:
-            return arith.stride_in(offset, lane) == 1 and (offset - lane) % lane.extent == 0
+    def _vector_copy(self, copy: VectorCopy) -> None:
+        source, target, type_ = copy.source, copy.target, {4: "u32", 8: "uint2", 16: "uint4"}[copy.size]
+        start, end = self._address(source), self._address(target)
+        masks = self.values(*[] if source.mask is None else [source.mask])
+        reads, writes = self.guard(source.buffer, *masks), self.guard(target.buffer)
+        for buffer in (source.buffer, target.buffer):
+            self._alignments[buffer] = max(self._alignments.get(buffer, 0), copy.size)
+        for at in range(copy.count):
+            offset = f" + {at * copy.size // dtypes.itemsize(source.dtype)}" * bool(at)
+            if self._copies_ahead and _is_inward(copy):
+                self.line(f"copy_ahead({end}{offset}, {start}{offset}, {reads or 'true'});")
+                continue
+            forms = {"local": "get<{0}>({1})", "shared": "*(const {0}*)({1})"}
+            value = forms.get(_scope(source), "({0})*(const {0}_cell*)({1})").format(type_, start + offset)
+            value = f"{reads} ? {value} : {type_}{{}}" if reads else value
+            forms = {"local": "put({1}, {2});", "shared": "*({0}*)({1}) = {2};"}
+            text = forms.get(_scope(target), "*({0}_cell*)({1}) = {2};").format(type_, end + offset, value)
+            self.line(f"if ({writes}) {text}" if writes else text)
 
-        is_whole = lane.start == 0 and lane.extent * dtypes.itemsize(buffer.dtype) == VECTOR_BYTES
-        if not (is_whole and is_aligned(destination) and is_aligned(source)) or lane in symbols_in(*masks):
-            return False
-        self._vector_buffers.add(buffer)
-        vector = f"(uint4)*(const GLOBAL uint4_cell*)({self.name(buffer)} + {self.index(source - lane)})"
-        if guard := self.guard(buffer, *self.values(*masks)):
-            vector = f"{guard} ? {vector} : ZERO_VECTOR"
-        self.line(f"*(SHARED uint4*)({self.name(shared)} + {self.index(destination - lane)}) = {vector};")
-        return True
+    def _in_warp(self, stmt: InWarp) -> None:
+        if not self._dialect.has_warps:
+            raise UnsupportedError(f"{self._dialect.name} has no tensor cores or warps, which this kernel uses")
+        held = self._address(Load(stmt.buffer, (stmt.offset,)))
+        match stmt:
+            case TileProduct(_, _, left, right):
+                words = ", ".join((*self._words(left), *self._words(right)))
+                self.line(f"tile_product_{left[0].dtype}_{right[0].dtype}({held}, {words});")
+            case TileLoad(_, _, source, is_transposed):
+                assert isinstance(source, Load)
+                self.line(f"tile_load{'_transposed' * is_transposed}({held}, {self._address(source)});")
+            case Exchange(_, _, value, distance):
+                self.line(f"*({held}) = exchange({self.values(value)[0]}, {distance});")
+
+    def _words(self, elements: Sequence[Expr]) -> Iterator[str]:
+        """Elements that lie side by side in a local buffer are a word already."""
+        count = 4 // dtypes.itemsize(elements[0].dtype)
+        for at in range(0, len(elements), count):
+            first, word = elements[at], tuple(elements[at : at + count])
+            is_held = isinstance(first, Load) and _scope(first) == "local"
+            if (
+                isinstance(first, Load)
+                and is_held
+                and word == tuple(first.buffer[first.indices[0] + n] for n in range(count))
+            ):
+                yield f"get<u32>({self._address(first)})"
+            else:
+                yield f"word_of({', '.join(self.values(*word))})"
+
+
+def _scope(access: Load) -> str:
+    assert isinstance(access.buffer, Buffer)
+    return "global" if access.buffer.scope == "local" and not cost.on_stack(access.buffer) else access.buffer.scope
+
+
+def _is_inward(copy: VectorCopy | None) -> bool:
+    return copy is not None and (_scope(copy.source), _scope(copy.target), copy.size) == (
+        "global",
+        "shared",
+        VECTOR_BYTES,
+    )

@@ -5,6 +5,8 @@ A half is its 16 bits. Global memory is made of cells, which under the macro MIS
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from supple import dtypes
@@ -32,10 +34,10 @@ class Dialect:
     pointer_parameter: str
     pointer_address: str
     converts_float16: bool
-    has_tile_product: bool
+    has_warps: bool  # and with them tensor cores, vectors and asynchronous copies
 
 
-_CELLS = " ".join(f"CELL({name})" for name in ("i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f32", "uint4"))
+_CELLS = " ".join(f"CELL({name})" for name in ("i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f32"))
 
 _COMMON = f"""
 {_CELLS}
@@ -53,15 +55,64 @@ HELPER void fail(GLOBAL u8* status, u32 check, i64 first, i64 second) {{
 }}
 """
 
-_TILE_PRODUCT = """
-HELPER void tile_product_{dtype}(f32* c, u16 a0, u16 a1, u16 a2, u16 a3, u16 a4, u16 a5, u16 a6, u16 a7,
-                                 u16 b0, u16 b1, u16 b2, u16 b3) {{
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{ptx}.{ptx}.f32 "
-               "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-               : "r"(pair(a0, a1)), "r"(pair(a2, a3)), "r"(pair(a4, a5)), "r"(pair(a6, a7)),
-                 "r"(pair(b0, b1)), "r"(pair(b2, b3)));
-}}"""
+_WORDS = "f32* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1"
+
+
+def _multiply(shape: str, types: str, first: int, sums: int, left: Sequence[int], right: Sequence[int]) -> str:
+    """One `mma`, on some of the sums and of the words of the operands."""
+    numbers = itertools.count()
+    c, a, b = ("{" + ", ".join(f"%{next(numbers)}" for _ in x) + "}" for x in (range(sums), left, right))
+    outputs = ", ".join(f'"+{"f" if types[0] == "f" else "r"}"(c[{first + at}])' for at in range(sums))
+    inputs = ", ".join(f'"r"({side}{at})' for side, words in (("a", left), ("b", right)) for at in words)
+    return f'  asm volatile("mma.sync.aligned.{shape}.row.col.{types} {c}, {a}, {b}, {c};" : {outputs} : {inputs});\n'
+
+
+def _tile_product(left: str, right: str) -> str:
+    """Turing has only smaller products, and none of bfloat16."""
+    kinds = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}
+    is_half = dtypes.is_half(left)
+    types = "{0}.{1}.{2}.{0}".format("f32" if is_half else "s32", kinds[left], kinds[right])
+    whole = _multiply("m16n8k16" if is_half else "m16n8k32", types, 0, 4, range(4), range(2))
+    if is_half:
+        parts = [_multiply("m16n8k8", types, 0, 4, (2 * k, 2 * k + 1), (k,)) for k in range(2)]
+    else:
+        parts = [_multiply("m8n8k16", types, 2 * i, 2, (2 * k + i,), (k,)) for k in range(2) for i in range(2)]
+    head = f"HELPER void tile_product_{left}_{right}({_WORDS if is_half else _WORDS.replace('f32', 'i32')})"
+    return f"{head} {{\n#if __CUDA_ARCH__ >= 800\n{whole}#else\n{''.join(parts)}#endif\n}}\n"
+
+
+def _tile_load(name: str, option: str) -> str:
+    return f"""HELPER void {name}(void* to, const void* row) {{
+  uint4 x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4{option}.shared.b16 {{%0, %1, %2, %3}}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "r"((u32)__cvta_generic_to_shared(row)) : "memory");
+  put(to, x);
+}}
+"""
+
+
+_TYPES = [("float16",) * 2, ("bfloat16",) * 2, *itertools.product(("int8", "uint8"), repeat=2)]
+_WARPS = f"""
+template <class T> HELPER T get(const void* local) {{ T x; memcpy(&x, local, sizeof x); return x; }}
+template <class T> HELPER void put(void* local, T x) {{ memcpy(local, &x, sizeof x); }}
+HELPER u32 word_of(u16 a, u16 b) {{ u32 y; asm("mov.b32 %0, {{%1, %2}};" : "=r"(y) : "h"(a), "h"(b)); return y; }}
+HELPER u32 word_of(u8 a, u8 b, u8 c, u8 d) {{ return a | b << 8 | c << 16 | (u32)d << 24; }}
+#define exchange(x, distance) __shfl_xor_sync(~0u, x, distance)
+#if __CUDA_ARCH__ >= 800 && !defined({MISALIGNED})
+HELPER void copy_ahead(void* shared, const void* global, bool is_inside) {{
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"((u32)__cvta_generic_to_shared(shared)), "l"(__cvta_generic_to_global(global)), "r"(16 * is_inside)
+               : "memory");
+}}
+#define WAIT_FOR_COPIES(behind) asm volatile("cp.async.commit_group; cp.async.wait_group " #behind ";" ::: "memory")
+#else
+HELPER void copy_ahead(void* shared, const void* global, bool is_inside) {{
+  *(uint4*)shared = is_inside ? (uint4)*(const uint4_cell*)global : uint4{{}};
+}}
+#define WAIT_FOR_COPIES(behind)
+#endif
+{_tile_load("tile_load", "")}{_tile_load("tile_load_transposed", ".trans")}\
+{"".join(_tile_product(*pair) for pair in _TYPES)}"""
 
 _CUDA = f"""\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
@@ -69,12 +120,10 @@ typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; type
 typedef float f32; typedef double f64;
 #define HELPER static __device__ __forceinline__
 #define GLOBAL
-#define SHARED
 #define SHARED_ARRAY __shared__ __align__({VECTOR_BYTES})
 #define BLOCK blockIdx.x
 #define THREAD threadIdx.x
 #define BARRIER __syncthreads()
-#define ZERO_VECTOR make_uint4(0, 0, 0, 0)
 #define compare_and_swap atomicCAS
 #define as_f32 __uint_as_float
 #define as_u32 __float_as_uint
@@ -93,11 +142,9 @@ template <class T> struct Cell {{
 #else
 #define CELL(T) typedef T T##_cell;
 #endif
-CELL(f64)
+CELL(f64) CELL(uint2) CELL(uint4)
 HELPER f32 from_float16(u16 x) {{ f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }}
-HELPER u16 to_float16(f32 x) {{ u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }}
-HELPER u32 pair(u16 a, u16 b) {{ u32 y; asm("mov.b32 %0, {{%1, %2}};" : "=r"(y) : "h"(a), "h"(b)); return y; }}\
-{_TILE_PRODUCT.format(dtype="float16", ptx="f16")}{_TILE_PRODUCT.format(dtype="bfloat16", ptx="bf16")}"""
+HELPER u16 to_float16(f32 x) {{ u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }}"""
 
 _OPENCL = f"""\
 #pragma OPENCL FP_CONTRACT OFF
@@ -106,12 +153,10 @@ typedef uchar u8; typedef ushort u16; typedef uint u32; typedef ulong u64;
 typedef float f32;
 #define HELPER static inline
 #define GLOBAL __global
-#define SHARED __local
 #define SHARED_ARRAY __local __attribute__((aligned({VECTOR_BYTES})))
 #define BLOCK get_group_id(0)
 #define THREAD get_local_id(0)
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
-#define ZERO_VECTOR (uint4)(0)
 #define compare_and_swap atomic_cmpxchg
 #define as_f32 as_float
 #define as_u32 as_uint
@@ -134,12 +179,12 @@ CELL(f64)
 DIALECTS = {
     "cuda": Dialect(
         name="CUDA",
-        prelude=_CUDA + _COMMON,
+        prelude=_CUDA + _COMMON + _WARPS,
         function='extern "C" __global__ void __launch_bounds__({threads}, 1)',
         pointer_parameter="{type}* {restrict}{name}",
         pointer_address="",
         converts_float16=True,
-        has_tile_product=True,
+        has_warps=True,
     ),
     "opencl": Dialect(
         name="OpenCL",
@@ -148,6 +193,6 @@ DIALECTS = {
         pointer_parameter="GLOBAL u8* {name}_buffer, i64 {name}_offset",
         pointer_address="GLOBAL {type}* {name} = (GLOBAL {type}*)({name}_buffer + {name}_offset);",
         converts_float16=False,
-        has_tile_product=False,
+        has_warps=False,
     ),
 }

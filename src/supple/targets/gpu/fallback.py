@@ -9,24 +9,48 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from supple import arith
+from supple import arith, dtypes
 from supple.arith import Symbol
-from supple.kernel.axes import with_axes
+from supple.kernel.axes import strides, with_axes
 from supple.kernel.cost import on_stack
 from supple.kernel.expr import Buffer, Expr, Index
 from supple.kernel.loops import Loops
-from supple.kernel.pieces import each_piece
+from supple.kernel.pieces import each_piece, has_many_pieces
 from supple.kernel.reduction import lower_stages, store
 from supple.kernel.stmt import Allocate, Body, For, Kernel, Let, Stage, Stmt, Store
-from supple.kernel.walk import expressions, free_symbols, loads, statements, substitute_body, written_buffers
+from supple.kernel.walk import (
+    expressions,
+    free_symbols,
+    loads,
+    reductions,
+    statements,
+    substitute_body,
+    written_buffers,
+)
+from supple.targets.gpu.dialects import VECTOR_BYTES
 from supple.targets.gpu.grid import launch, point, size_of, thread_for_each
 from supple.targets.gpu.machine import GPU
 
+_MANY = 1 << 16  # elements, which leave threads enough
+
 
 def schedule_elements(loops: Loops, stage: Stage, gpu: GPU) -> None:
-    with thread_for_each(loops, size_of(stage.axes), gpu) as item:
-        element = with_axes(stage, (), point(stage.axes, item))
+    lanes = _lanes(stage) if gpu.has_warps else 1
+    with (
+        thread_for_each(loops, size_of(stage.axes) // lanes, gpu) as item,
+        loops.loop("lane", lanes, "vectorized") as lane,
+    ):
+        element = with_axes(stage, (), point(stage.axes, item * lanes + lane))
         each_piece(loops, element.value, lambda piece, *_: store(loops, replace(element, value=piece), {}))
+
+
+def _lanes(stage: Stage) -> int:
+    """The elements of one thread: a vector, if there are many and all that it reads lies in order."""
+    if not stage.axes or reductions(stage.value) or has_many_pieces(stage.value):
+        return 1
+    lanes = VECTOR_BYTES // max(map(dtypes.itemsize, (stage.buffer.dtype, *(x.dtype for x in loads(stage.value)))))
+    is_in_order = stage.axes[-1].extent % lanes == 0 and set(strides(stage.value, stage.axes[-1])) <= {1}
+    return lanes if is_in_order and not arith.prove_lt(size_of(stage.axes), _MANY) else 1
 
 
 def schedule_in_order(loops: Loops, body: Body) -> None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from supple import arith
 from supple.arith import Dim, Symbol
-from supple.kernel.expr import Expr
+from supple.kernel.expr import Expr, Index
 from supple.kernel.loops import Loops
 from supple.kernel.scalar import as_expr
-from supple.kernel.stmt import Barrier, LoopKind
+from supple.kernel.stmt import Barrier, Exchange, For, LoopKind
+from supple.kernel.walk import substitute_body
 from supple.targets.gpu.machine import GPU, WARP
 
 
@@ -36,6 +37,26 @@ def enough_for(count: Dim, most: int, least: int = 1) -> int:
 
 def barrier(loops: Loops) -> None:
     loops.emit(Barrier())
+
+
+def exchange(loops: Loops, value: Expr, distance: int) -> Expr:
+    """The `value` of the thread of this warp whose number differs in the bits of `distance`."""
+    other = loops.allocate("other", (1,), value.dtype)
+    loops.emit(Exchange(other, Index(0), value, distance))
+    return other[0]
+
+
+def by_size(loops: Loops, size: Dim, most: int, small: Callable[[], None], large: Callable[[], None]) -> None:
+    """The launches of `small` if `size` is at `most` that, and else those of `large`. The others have no blocks."""
+    if isinstance(size, int) or not arith.prove_le(arith.substitute(size, dict.fromkeys(arith.symbols(size), 1)), most):
+        (small if arith.prove_le(size, most) else large)()
+        return
+    is_large = arith.minimum(arith.maximum(size - most, 0), 1)
+    for write, factor in ((small, 1 - is_large), (large, is_large)):
+        for stmt in loops.written(write):
+            assert isinstance(stmt, For)
+            block = Symbol(stmt.index.name, 0, stmt.index.extent * factor)
+            loops.emit(For(block, substitute_body(stmt.body, {stmt.index: block}), "block"))
 
 
 @contextmanager
@@ -73,3 +94,13 @@ def in_turns(loops: Loops, count: Dim, member: Dim, team: int, kind: LoopKind = 
     with loops.loop("turn", arith.ceildiv(count, team), kind) as turn:
         with within(loops, "item", turn * team + member, count) as item:
             yield item
+
+
+@contextmanager
+def in_vectors(loops: Loops, axes: Sequence[Symbol], member: Dim, team: int, lanes: int) -> Iterator[Dim]:
+    """`in_turns` over the points of `axes`, but `lanes` at a time if the last axis is whole vectors."""
+    lanes = lanes if axes and axes[-1].extent % lanes == 0 else 1
+    count = size_of(axes) // lanes
+    with in_turns(loops, count, member, team, "unrolled" if arith.prove_le(count, 4 * team) else "serial") as item:
+        with loops.loop("lane", lanes, "vectorized") as lane:
+            yield item * lanes + lane

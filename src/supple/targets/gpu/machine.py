@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from supple.errors import SuppleValueError
+from supple.errors import SuppleValueError, UnsupportedError
 from supple.ir.device import VDevice
 from supple.runtime.devices import open_device
 from supple.runtime.devices.base import DeviceError
@@ -14,8 +14,27 @@ from supple.target import DEVICE_TYPES, Target
 WARP = 32
 
 _SHARED_BYTES = {"cuda": 48 << 10, "opencl": 32 << 10}  # what every device of the kind gives a block
-_FIRST_TENSOR_CORES = 80  # of those that multiply 16x16 by 16x8 in both half types
 _OPTIONS = ("device", "max-threads", "shared-bytes")
+
+
+@dataclass(frozen=True)
+class Cores:
+    """Those of an architecture's usual GPU. `types` are what its tensor cores multiply."""
+
+    multiprocessors: int = 32
+    types: tuple[str, ...] = ()
+    copies_ahead: bool = False  # whether copies into shared memory are asynchronous
+
+
+_AMPERE = ("float16", "bfloat16", "int8", "uint8")
+_ARCHITECTURES = {
+    75: Cores(40, ("float16", "int8", "uint8")),
+    80: Cores(108, _AMPERE, True),
+    86: Cores(72, _AMPERE, True),
+    90: Cores(132, _AMPERE, True),
+    120: Cores(84, _AMPERE, True),
+}
+"""Each row holds up to the next."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +43,12 @@ class GPU:
 
     threads: int = 256
     shared_bytes: int = 32 << 10
-    has_tensor_cores: bool = False
+    cores: Cores = Cores()
+
+    @property
+    def has_warps(self) -> bool:
+        """Whether the threads of a warp can exchange their registers."""
+        return bool(self.cores.types)
 
     @staticmethod
     def from_target(target: Target) -> GPU:
@@ -34,14 +58,17 @@ class GPU:
                 raise SuppleValueError(f"target {target}: unknown option {name!r}; the options are {', '.join(known)}")
         threads = min(_number(target, "max-threads", GPU.threads, WARP), GPU.threads)
         shared_bytes = min(_number(target, "shared-bytes", _SHARED_BYTES[target.kind], 16 << 10), _SHARED_BYTES["cuda"])
-        return GPU(1 << threads.bit_length() - 1, shared_bytes, target.kind == "cuda" and _has_tensor_cores(target))
+        return GPU(1 << threads.bit_length() - 1, shared_bytes, _cores(target) if target.kind == "cuda" else Cores())
 
 
-def _has_tensor_cores(target: Target) -> bool:
+def _cores(target: Target) -> Cores:
     try:
-        return int(architecture(target)[3:].rstrip("af")) >= _FIRST_TENSOR_CORES
+        version = int(architecture(target)[3:].rstrip("af"))
     except DeviceError:  # passes run without a device; compiling their result says what is missing
-        return True
+        version = 80
+    if version < min(_ARCHITECTURES):
+        raise UnsupportedError(f"sm_{version} is too old: Supple needs a GPU of sm_{min(_ARCHITECTURES)} or later")
+    return _ARCHITECTURES[max(first for first in _ARCHITECTURES if first <= version)]
 
 
 def architecture(target: Target) -> str:

@@ -18,11 +18,12 @@ from supple.kernel.patterns import is_heavy, shared_prefix
 from supple.kernel.reduction import store
 from supple.kernel.stmt import Allocate, Stage
 from supple.kernel.walk import loads, reductions, rewrite
-from supple.targets.gpu.grid import barrier, below, enough_for, in_turns, launch, point, size_of
+from supple.targets.gpu.grid import barrier, below, enough_for, in_vectors, launch, point, size_of
 from supple.targets.gpu.machine import GPU
 from supple.targets.gpu.reduction import Team, can_share, store_together, team_size
 
 _PARTIAL_BYTES = 16  # of shared memory for each thread and reduction, at most
+_LANES = 4  # which make a vector of float32
 _FEW_ROWS, _LONG_ROW = 16, 1 << 18
 
 
@@ -53,7 +54,7 @@ def schedule_rows(loops: Loops, stages: Sequence[Stage], temporaries: Sequence[B
     if room < 0 or (arith.prove_le(rows, _FEW_ROWS) and any(arith.prove_le(_LONG_ROW, x) for x in lengths)):
         return False
 
-    size = max(team_size(length, gpu) for length in lengths)
+    size = max(team_size(node, gpu) for stage in reducing for node in reductions(stage.value))
     teams = enough_for(rows, gpu.threads // size)
     kept = []
     for whole in temporaries:
@@ -65,7 +66,7 @@ def schedule_rows(loops: Loops, stages: Sequence[Stage], temporaries: Sequence[B
             loops.emit(Allocate(whole))
 
     with launch(loops, [arith.ceildiv(rows, teams)], teams * size) as ((block,), thread):
-        team, slot = Team(thread, teams * size, size), thread // size
+        team, slot = Team(thread, teams * size, size, 1, gpu.has_warps), thread // size
         row = block * teams + slot
         shared: dict[Storage, Buffer] = {
             whole: loops.allocate(whole.name, (teams, *whole.shape[count:]), whole.dtype, "shared") for whole in kept
@@ -87,6 +88,6 @@ def schedule_rows(loops: Loops, stages: Sequence[Stage], temporaries: Sequence[B
             if reductions(stage.value):
                 store_together(loops, stage, at, team, below(row, rows))
             else:
-                with loops.when(below(row, rows)), in_turns(loops, size_of(others), team.member, size) as item:
+                with loops.when(below(row, rows)), in_vectors(loops, others, team.member, size, _LANES) as item:
                     store(loops, stage, at | point(others, item))
     return True

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 
 from supple import dtypes
 from supple.arith import Dim, Symbol
-from supple.kernel.expr import Buffer, Expr
+from supple.kernel.expr import Buffer, Cast, Expr
 from supple.kernel.loops import Loops
 from supple.kernel.operands import Operand
 from supple.kernel.scalar import cast, if_then_else
 from supple.kernel.walk import substitute
 from supple.targets.gpu.dialects import VECTOR_BYTES
 from supple.targets.gpu.grid import below, in_turns, point, size_of
+from supple.targets.gpu.machine import GPU
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,13 @@ class Matrix:
     depth: Sequence[Symbol]
 
     @property
-    def stored_dtype(self) -> str:
-        return self.operand.value.dtype if self.operand.is_decoded else self.operand.codes.dtype
+    def narrow(self) -> Expr:
+        """Its value before that is widened."""
+        value = self.operand.value
+        return value.value if isinstance(value, Cast) and not value.bitwise else value
+
+    def element(self, at: dict[Symbol, Dim], dtype: str) -> Expr:
+        return substitute(self.narrow if dtype == self.narrow.dtype else self.operand.value, at)
 
     @property
     def is_depth_first(self) -> bool:
@@ -38,32 +44,30 @@ class Matrix:
         return not self.across or self.operand.stride(self.across[-1]) != 1
 
 
-def half_type(*operands: Matrix) -> str | None:
-    """The half type that all operands are widened from, which makes their product one for tensor cores."""
-    first = operands[0].stored_dtype
-    is_uniform = all(x.stored_dtype == first and x.operand.value.dtype == "float32" for x in operands)
-    return first if is_uniform and dtypes.is_half(first) else None
+def core_types(gpu: GPU, *operands: Matrix) -> tuple[str, ...] | None:
+    """The types that the operands are widened from, if tensor cores multiply those."""
+    types, wide = tuple(x.narrow.dtype for x in operands), {x.operand.value.dtype for x in operands}
+    are_halves = wide == {"float32"} and len(set(types)) == 1 and dtypes.is_half(types[0])
+    are_bytes = wide == {"int32"} and all(map(dtypes.is_integer, types))
+    return types if (are_halves or are_bytes) and set(types).issubset(gpu.cores.types) else None
 
 
 def tile_bytes(across: int, depth: int, dtype: str) -> int:
     """At most, whichever way the tile lies."""
-    return (across * depth + max(across, depth) * _padding(dtype)) * dtypes.itemsize(dtype) + VECTOR_BYTES
-
-
-def _padding(dtype: str) -> int:
-    """Elements after each line, which spread a column over all banks. Lines of halves stay aligned for vectors."""
-    return VECTOR_BYTES // 2 if dtypes.is_half(dtype) else 1
+    return (across * depth + max(across, depth)) * dtypes.itemsize(dtype) + VECTOR_BYTES
 
 
 @dataclass(frozen=True)
 class Tile:
+    """Each line has one more element, which spreads a column over all banks."""
+
     matrix: Matrix
     buffer: Buffer
 
     @staticmethod
     def allocate(loops: Loops, name: str, matrix: Matrix, across: int, depth: int, dtype: str) -> Tile:
         lines, length = (across, depth) if matrix.is_depth_first else (depth, across)
-        return Tile(matrix, loops.allocate(name, (lines, length + _padding(dtype)), dtype, "shared"))
+        return Tile(matrix, loops.allocate(name, (lines, length + 1), dtype, "shared"))
 
     def __getitem__(self, index: tuple[Dim, Dim]) -> Expr:
         """The element at a position across and a depth."""
@@ -73,14 +77,9 @@ class Tile:
         """Copies the part of the matrix that begins at `start`. `at` gives the axes that are not the matrix's."""
         matrix, dtype, order = self.matrix, self.buffer.dtype, 1 if self.matrix.is_depth_first else -1
         (slow, fast), (first_line, first) = (matrix.across, matrix.depth)[::order], start[::order]
-        lines, length = self.buffer.shape[0], self.buffer.shape[1] - _padding(dtype)
-        lanes = VECTOR_BYTES // 2
-        if not (dtypes.is_half(dtype) and fast and fast[-1].extent % lanes == 0) or matrix.operand.lookups:
-            lanes = 1
-        source = matrix.operand.value if dtype == matrix.operand.value.dtype else matrix.operand.codes
-        with in_turns(loops, lines * length // lanes, thread, threads, "unrolled") as item:
-            line, offset = item // (length // lanes), item % (length // lanes) * lanes
+        lines, length = self.buffer.shape[0], self.buffer.shape[1] - 1
+        with in_turns(loops, lines * length, thread, threads, "unrolled") as item:
+            line, offset = item // length, item % length
             is_inside = below(first_line + line, size_of(slow)) & below(first + offset, size_of(fast))
-            with loops.loop("lane", lanes, "vectorized") as lane:
-                element = substitute(source, at | point(slow, first_line + line) | point(fast, first + offset + lane))
-                loops.store(self.buffer, (line, offset + lane), if_then_else(is_inside, cast(element, dtype), 0))
+            element = matrix.element(at | point(slow, first_line + line) | point(fast, first + offset), dtype)
+            loops.store(self.buffer, (line, offset), if_then_else(is_inside, cast(element, dtype), 0))

@@ -24,7 +24,7 @@ from supple.kernel.constants import Constants
 from supple.kernel.cost import is_cheap
 from supple.kernel.expr import Buffer, Expr, Index, Load, Reduce, Var
 from supple.kernel.loops import Loops
-from supple.kernel.operands import Operand
+from supple.kernel.operands import Operand, in_memory_order
 from supple.kernel.patterns import Contraction, Declined
 from supple.kernel.scalar import apply, as_expr, const, select
 from supple.kernel.stmt import Stage
@@ -34,7 +34,7 @@ from supple.targets.cpu.nests import LINE_BYTES, guess, prefetch, prefetch_row, 
 from supple.targets.cpu.products.long_sums import split_sum
 from supple.targets.cpu.products.matvec import schedule_few_rows
 from supple.targets.cpu.products.micro import multiply_add_of
-from supple.targets.cpu.products.product import Product, in_memory_order, is_packable
+from supple.targets.cpu.products.product import Product, is_packable
 from supple.targets.cpu.products.tile import Lookahead, RowTiles, Tile, multiply
 from supple.targets.cpu.rows import schedule_reduction
 from supple.targets.cpu.transpose import transpose

@@ -22,7 +22,7 @@ from supple.kernel.constants import Constants, Packing
 from supple.kernel.evaluate import Array
 from supple.kernel.expr import Buffer, Expr, Index, Load, Reduce
 from supple.kernel.loops import Loops
-from supple.kernel.operands import Operand
+from supple.kernel.operands import Operand, in_memory_order
 from supple.kernel.patterns import Contraction
 from supple.kernel.reduction import store
 from supple.kernel.scalar import apply, cast, reinterpret
@@ -35,11 +35,6 @@ from supple.targets.cpu.products.micro import choose_micro_kernel, narrow_value
 from supple.targets.cpu.products.tile import Tile
 
 _MOST_IN_A_CODE = 8
-
-
-def in_memory_order(operand: Operand, axes: Sequence[Symbol]) -> list[Symbol]:
-    """`axes`, from the one that moves `operand` furthest."""
-    return sorted(axes, key=lambda axis: -abs(guess(operand.stride(axis) or 0, 1 << 30)))
 
 
 def _choices(operand: Operand) -> dict[Expr, Symbol]:

@@ -10,11 +10,12 @@ LOWEST_TESTS ?= tests/cli tests/frontends/onnx tests/llm/test_generator.py tests
 	$(addprefix tests/frontends/torch/test_,aten.py backend.py control_flow.py export.py freeze.py gradients.py layers.py) \
 	$(addprefix tests/targets/gpu/test_,cuda_host.py devices.py) $(addprefix tests/test_,cache.py loading.py readme.py) \
 	--ignore tests/frontends/onnx/test_microsoft.py
+TORCH := $(shell sed -n "s/^torch==//p" constraints.txt)
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz fuzz-programs check-aarch64 check-install
-.PHONY: check-windows bench-train bench-cores bench-accelerate bench-serve check-ray check-gradients check-tvm
+.PHONY: check-cuda cuda-report check-windows bench-train bench-cores bench-accelerate bench-serve check-ray check-gradients check-tvm
 .PHONY: bench-onnx bench-quantized bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest check-families emulators
 
 demo: $(VENV)/.llm
@@ -115,9 +116,18 @@ emulators:
 check-lowest: $(LOWEST_VENV)/.lowest
 	$(LOWEST_VENV)/bin/pytest -q -n auto --maxprocesses 4 --dist loadfile $(LOWEST_TESTS)
 
+# `===` leaves out the build for CPUs, whose version only adds a label.
+check-cuda: $(VENV)/.dev
+	test -d build/cuda-torch || $(PIP) --target build/cuda-torch "torch===$(TORCH)" "nvidia-cuda-crt==13.0.*"
+	$(BIN)/python -m tools.check_cuda $(ARGS)
+
+cuda-report: $(VENV)/.dev
+	$(BIN)/python -m tools.cuda_report $(ARGS)
+
 gpu-check: $(VENV)/.dev
 	$(BIN)/python -c "import supple; supple.empty(1, device='cuda')"
-	SUPPLE_TEST_GPU=cuda $(BIN)/pytest -q -n 4 --dist loadfile tests/targets/gpu -k "not (test_case or test_family or cuda_code)"
+	SUPPLE_TEST_GPU=cuda $(BIN)/pytest -q -n 4 --dist loadfile tests/targets/gpu \
+		-k "not (test_case or test_family or cuda_code or test_emulator or starves)"
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 check-opencl: $(VENV)/.pocl

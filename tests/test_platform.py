@@ -165,11 +165,11 @@ class Module:
 def test_pages_that_are_given_back_leave_the_others():
     pool = Pool([((2, 256), "float32")], 8, 0)
     pages = [pool.hold(pool.take()) for _ in range(8)]
-    pool.arrays[0][:, PAGE:] = 1
+    pool.caches.arrays[0][:, PAGE:] = 1
     for page in pages[2:6]:
         pool.release(page)
     pool.trim()
-    assert pool.arrays[0][:, PAGE : 3 * PAGE].all() and pool.arrays[0][:, 7 * PAGE :].all()
+    assert pool.caches.arrays[0][:, PAGE : 3 * PAGE].all() and pool.caches.arrays[0][:, 7 * PAGE :].all()
 
 
 def test_another_platform_imports_and_gives_one_sentence():

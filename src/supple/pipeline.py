@@ -77,7 +77,7 @@ def _stages(
             fold_constants,  # fusion takes operators apart, and some of the parts depend on constants alone
             update_in_place,
             for_target(schedule_kernels, target, rules),
-            write_caches,
+            for_target(write_caches, target),
         ],
         "dataflow lower": [alias_reshapes, copy_written_constants, remove_purity, allocate_outputs],
         "finalize": [plan_memory, free_storage, lower_runtime_builtins],

@@ -115,7 +115,7 @@ def test_an_interruption_loses_nothing_of_other_requests(fresh, monkeypatch):
 
 def test_no_row_reads_a_slot_that_is_not_its_own(fresh):
     generator, model = fresh
-    for cache in generator._engine.pool.arrays:
+    for cache in generator._engine.pool.caches.arrays:
         cache[:, 1 : 20 * PAGE] = np.nan
     mask, tokens = torch.arange(70) >= torch.tensor([[0], [68]]), prompt(2, 70)
     assert torch.equal(generator.generate(tokens, 6, attention_mask=mask), expected_tokens(model, tokens, 6, mask))
@@ -124,7 +124,7 @@ def test_no_row_reads_a_slot_that_is_not_its_own(fresh):
 def test_tables_keep_their_tokens_through_any_sharing():
     """A slot holds a hash of all tokens up to its own, as a key does."""
     pool, root, random = Pool([Layout((1, 1), "int64")], 6 * 7, 8), Page(), np.random.default_rng(0)
-    (cache,), rows = pool.arrays, []
+    (cache,), rows = pool.caches.arrays, []
 
     def keys(tokens):
         return [hash(tuple(tokens[: end + 1])) for end in range(len(tokens))]
@@ -158,13 +158,13 @@ def test_memory_follows_the_tokens_held():
 
     before, pool = resident(), Pool([Layout((4, 64), "float32")] * 16, 4096, 4)
     kept, large = Table(pool), Table(pool)
-    for cache in pool.arrays:
+    for cache in pool.caches.arrays:
         cache[:, kept.make_room(5)] = 1
     assert resident() - before < 8
     slots = large.make_room(4096)
-    for cache in pool.arrays:
+    for cache in pool.caches.arrays:
         cache[:, slots] = 2
     assert resident() - before >= 60
     large.release()
     pool.trim()
-    assert resident() - before < 8 and all((cache[:, kept.slots[:5]] == 1).all() for cache in pool.arrays)
+    assert resident() - before < 8 and all((cache[:, kept.slots[:5]] == 1).all() for cache in pool.caches.arrays)

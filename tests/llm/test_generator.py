@@ -132,7 +132,7 @@ def test_bad_requests_are_refused_before_any_work(tokens, options, kind, message
         (lambda: torch.nn.Linear(2, 2), {}, "expected a language model .* not a Linear"),
         (lambda: small_llama().model, {}, "not a LlamaModel"),
         (lambda: small_llama().to("meta"), {}, "weights on meta"),
-        (small_llama, {"target": "cuda"}, "runs on the CPU"),
+        (small_llama, {"target": "cuda -arch=sm_70"}, "too old"),
         (small_llama, {"cache_tokens": 0}, "cache_tokens must be at least 1"),
         (small_llama, {"quantize": "int3"}, 'quantize must be "int8", "int4"'),
         (small_llama, {"max_length": 0}, "max_length must be at least 1"),

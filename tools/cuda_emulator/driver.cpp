@@ -208,10 +208,7 @@ int cuEventSynchronize(Event* event) {
 
 // Memory
 
-int cuMemGetInfo(u64* available, u64* total) {
-  IN_CONTEXT;
-  return *total = settings.capacity, *available = settings.capacity - memory.held, SUCCESS;
-}
+int cuDeviceTotalMem(u64* bytes, int) { return *bytes = settings.capacity, SUCCESS; }
 
 int cuMemAlloc(u64* address, u64 size) {
   IN_CONTEXT;

@@ -147,6 +147,12 @@ u32 permute_bytes(u32 low, u32 high, u32 choices) {
   return result;
 }
 
+template <class Left, class Right> int dot_of_bytes(u32 left, u32 right) {
+  int sum = 0;
+  for (int shift = 0; shift < 32; shift += 8) sum += Left(left >> shift) * Right(right >> shift);
+  return sum;
+}
+
 Table all_scalars() {
   Table table;
   each_type([&]<class To>(To, std::string to) {
@@ -157,6 +163,10 @@ Table all_scalars() {
   using T = u32;
   DEFINE("cvt.f32.f16", float, widen_half(a, false));
   DEFINE("cvt.f16.f32", _Float16, as<float>(x));
+  DEFINE("dp4a.u32.u32", T, c + dot_of_bytes<u8, u8>(a, b));
+  DEFINE("dp4a.u32.s32", T, c + dot_of_bytes<u8, int8_t>(a, b));
+  DEFINE("dp4a.s32.u32", T, c + dot_of_bytes<int8_t, u8>(a, b));
+  DEFINE("dp4a.s32.s32", T, c + dot_of_bytes<int8_t, int8_t>(a, b));
   DEFINE("prmt.u32", T, permute_bytes(a, b, c));
   DEFINE("shf.l.wrap.u32", T, (y << 32 | a) << (c & 31) >> 32);
   DEFINE("shf.r.wrap.u32", T, (y << 32 | a) >> (c & 31));

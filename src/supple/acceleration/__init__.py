@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from supple.errors import SuppleTypeError, UnsupportedError
 from supple.formats import format_named
+from supple.target import Target, TargetLike
 
 if find_spec("torch") is None:
     raise UnsupportedError('accelerate needs PyTorch: pip install "supple[torch]"')
@@ -15,26 +16,28 @@ if find_spec("torch") is None:
 import torch
 
 from supple.acceleration.forward import Forward
+from supple.acceleration.method import Options
 
 Model = TypeVar("Model")
 
 
-def accelerate(model: Model, quantize: str | None = None) -> Model:
+def accelerate(model: Model, quantize: str | None = None, target: TargetLike | None = None) -> Model:
     """Makes a model of transformers, a pipeline, a `SentenceTransformer` or any `nn.Module` faster, and returns it.
 
     Its first call compiles it for every batch size and length. It is compiled again when its weights have changed, and
-    runs in PyTorch while it is in training mode.
+    runs in PyTorch while it is in training mode. The `target` is by default the device of its weights.
     """
     format_named(quantize)
+    options = Options(quantize, None if target is None else Target(target))
     held = model.model if _is_instance(model, "transformers", "Pipeline") else model  # type: ignore[attr-defined]
     if not isinstance(held, torch.nn.Module):
         raise SuppleTypeError(f"accelerate takes an nn.Module or a pipeline, not a {type(model).__name__}")
     for part in _parts(held):
-        Forward.install(part, quantize)
+        Forward.install(part, options)
         if _is_instance(part, "transformers", "GenerationMixin") and part.can_generate():
             from supple.acceleration.generate import Generate
 
-            Generate.install(part, quantize)
+            Generate.install(part, options)
     return model
 
 

@@ -26,6 +26,11 @@ class Changes:
         # The storages are held, so that the watched memory stays mapped and no other tensor gets its address.
         self._storages, self._watch = [x.untyped_storage() for x in on_host], Watch(map(memory_of, on_host))
         self._unwatched = [x for x, is_watched in zip(on_host, self._watch.covered, strict=True) if not is_watched]
+        self._unwatched += [x for x in self._tensors if x.is_cuda]
+        self._sampled: dict[object, list[torch.Tensor]] = {}  # read together, since each read waits for a GPU
+        for x in self._unwatched:
+            flat = x.detach().as_strided((len(memory_of(x)) // x.itemsize,), (1,))
+            self._sampled.setdefault((x.device, x.dtype), []).append(flat[:: len(flat) // _SAMPLES | 1])
         self._samples = self._current_samples()
 
     def accept_attributes(self) -> None:
@@ -45,8 +50,5 @@ class Changes:
         return [(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in self._tensors]
 
     def _current_samples(self) -> list[object]:
-        def sample(x: torch.Tensor) -> bytes:
-            flat = x.detach().as_strided((len(memory_of(x)) // x.itemsize,), (1,))
-            return flat[:: len(flat) // _SAMPLES | 1].contiguous().view(torch.uint8).numpy().tobytes()
-
-        return [(0 if x.is_inference() else x._version, sample(x)) for x in self._unwatched]
+        samples = (torch.cat(views).cpu().view(torch.uint8).numpy().tobytes() for views in self._sampled.values())
+        return [*samples, *(0 if x.is_inference() else x._version for x in self._unwatched)]

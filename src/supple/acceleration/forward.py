@@ -9,13 +9,18 @@ from typing import Any
 import torch
 from torch.export import Dim
 from torch.utils import _pytree as pytree
+from torch.utils.dlpack import from_dlpack as to_torch
 
 from supple.acceleration.gradients import with_gradients
 from supple.acceleration.method import Method, NotCompiled
 from supple.acceleration.padding import Padding
 from supple.compiler import compile
 from supple.errors import SuppleError
+from supple.frontends.torch.devices import choose_target
+from supple.ir.device import VDevice
+from supple.runtime.layouts import from_dlpack
 from supple.runtime.structure import baked
+from supple.runtime.tensor import Device, Tensor
 
 _MOST_VARIANTS = 8  # for one form of arguments, whose sizes the model branches on
 
@@ -30,8 +35,13 @@ class _UntraceableError(Exception):
 class _Variant:
     executable: Callable[..., Any]
     padding: Padding | None
+    device: Device
 
     def __call__(self, tensors: Tensors) -> Any:
+        if not self.device.is_cpu and all(x.is_cpu for x in tensors):
+            results = self.executable(*(from_dlpack(x).to(self.device) for x in tensors))
+            return pytree.tree_map_only(Tensor, lambda x: to_torch(x.to("cpu")), results)
+        tensors = tensors if self.device.is_cpu else [x.contiguous() for x in tensors]
         return self.padding.run(self.executable, tensors) if self.padding else self.executable(*tensors)
 
 
@@ -106,26 +116,33 @@ class Forward(Method):
     def _variant(self, tensors: Tensors, plain: Callable[[Tensors], Any], names: list[str], earlier: int) -> Any:
         if earlier == _MOST_VARIANTS:
             return f"its code depends on its sizes in more than {_MOST_VARIANTS} ways"
+        target = choose_target(self._options.target, tensors)
+        if target.is_host and not all(x.is_cpu for x in tensors):
+            return "its arguments are on a GPU, and its target is the CPU"
+        place = VDevice.resolve(None, target)
         with self._compiling():
             for examples in _examples(tensors, is_first=not earlier):
                 sizes = tuple(dict.fromkeys(range(x.ndim), Dim.AUTO) for x in examples)
                 try:
-                    traced = _Traced(self._module, plain)
-                    executable = compile(traced, tuple(examples), dynamic_shapes=(sizes,), quantize=self._quantize)
+                    traced, quantize = _Traced(self._module, plain), self._options.quantize
+                    executable = compile(
+                        traced, tuple(examples), dynamic_shapes=(sizes,), target=target, quantize=quantize
+                    )
                 except SuppleError as error:
                     reason = " ".join(str(error).split("\n\n")[0].split())
                     continue
                 if executable.state:
                     return f"it writes to {next(iter(executable.state))}"
-                return _Variant(executable, Padding.of(plain, examples, names))
+                padding = Padding.of(plain, examples, names) if target.is_host else None
+                return _Variant(executable, padding, Device(place.device_type, place.vdevice_id))
         raise _UntraceableError(reason)
 
 
 def _kind(leaf: object) -> Hashable:
     if isinstance(leaf, torch.Tensor):
-        if not leaf.is_cpu:
+        if not (leaf.is_cpu or leaf.is_cuda):
             raise NotCompiled(f"an argument is on {leaf.device}")
-        return leaf.dtype, leaf.ndim
+        return leaf.dtype, leaf.ndim, leaf.device
     if baked(leaf)[0] != "constant":
         raise NotCompiled(f"an argument is a {type(leaf).__name__}")
     return type(leaf).__name__, repr(leaf)

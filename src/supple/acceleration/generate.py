@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 from transformers import generation
 
 from supple.acceleration.method import Method, NotCompiled
@@ -48,7 +49,7 @@ class Generate(Method):
             for tokens in call.steps():
                 streamer.put(torch.tensor(tokens))
             streamer.end()
-        return self._typed(call.result(), settings)
+        return pytree.tree_map_only(torch.Tensor, lambda x: x.to(given[0].device), self._typed(call.result(), settings))
 
     @property
     def _has_encoder(self) -> bool:
@@ -80,7 +81,7 @@ class Generate(Method):
                 with self._compiling():
                     compiled["length"] = min(wanted, most or wanted)
                     try:
-                        compiled["generator"] = Generator(self._module, compiled["length"], self._quantize)
+                        compiled["generator"] = Generator(self._module, compiled["length"], *self._options)
                     except SuppleError as error:
                         compiled["generator"] = str(error)
         if isinstance(found := compiled["generator"], Generator):

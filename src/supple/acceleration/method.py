@@ -9,13 +9,14 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from supple.acceleration.changes import Changes
 from supple.errors import FallbackWarning
 from supple.frontends.torch.exclusive import running_plain, wants_plain
+from supple.target import Target
 
 _PATIENCE = 3  # compilations in a row that served a single call, after which the model must stay as it is for a while
 
@@ -24,29 +25,34 @@ class NotCompiled(Exception):
     """This call runs in PyTorch. The message says why, unless that is as the user expects."""
 
 
+class Options(NamedTuple):
+    quantize: str | None
+    target: Target | None
+
+
 class Method:
     """It lives in the module's own attributes. A copy or a pickle of the module gets one that has compiled nothing."""
 
     name: ClassVar[str]
     # Tracing marks the whole process and swaps a module's weights, so all calls wait for it.
     _lock: ClassVar = threading.RLock()
-    __slots__ = ("_calls", "_changes", "_module", "_own", "_quantize", "_warned", "_wasted", "compiled")
+    __slots__ = ("_calls", "_changes", "_module", "_options", "_own", "_warned", "_wasted", "compiled")
 
-    def __init__(self, module: Any, quantize: str | None, own: Callable[..., Any] | None) -> None:
-        self._module, self._quantize, self._own = module, quantize, own
+    def __init__(self, module: Any, options: Options, own: Callable[..., Any] | None) -> None:
+        self._module, self._options, self._own = module, options, own
         self._warned = set[str]()
         self._changes: Changes | None = None
         self._calls = self._wasted = 0
         self.compiled: dict[Any, Any] = {}
 
     @classmethod
-    def install(cls, module: Any, quantize: str | None) -> None:
+    def install(cls, module: Any, options: Options) -> None:
         own = vars(module).get(cls.name)
-        if not isinstance(own, cls) or own._quantize != quantize:
-            setattr(module, cls.name, cls(module, quantize, own._own if isinstance(own, cls) else own))
+        if not isinstance(own, cls) or own._options != options:
+            setattr(module, cls.name, cls(module, options, own._own if isinstance(own, cls) else own))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._module, self._quantize, self._own)
+        return type(self), (self._module, self._options, self._own)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -87,7 +93,7 @@ class Method:
 
     def _current(self) -> dict[Any, Any]:
         """What has been compiled for the module as it is now."""
-        if torch.is_autocast_enabled("cpu"):
+        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             raise NotCompiled("autocast is on")
         with self._lock:
             if self._changes is None or self._changes.happened():
@@ -110,7 +116,7 @@ class Method:
             raise NotCompiled("a part of it is in training mode")
         if any(map(_has_users_hook, parts[1:])):
             raise NotCompiled("a part of it has a forward hook")
-        if elsewhere := [x.device for x in self._module.parameters() if x.device.type != "cpu"]:
+        if elsewhere := [x.device for x in self._module.parameters() if x.device.type not in ("cpu", "cuda")]:
             raise NotCompiled(f"it has weights on {elsewhere[0]}")
         subject, start = f"{type(self._module).__name__}.{self.name}", time.perf_counter()
         print(f"supple: compiling {subject} ...", end=" ", file=sys.stderr, flush=True)

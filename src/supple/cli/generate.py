@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import supple
-from supple.cli.models import Quantize
+from supple.cli.models import Quantize, TargetText
 from supple.cli.output import printable, working
 from supple.errors import SuppleValueError
 
@@ -39,6 +39,7 @@ def generate(
     top_p: Annotated[float | None, typer.Option(help="Sample among the tokens that make up this share.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
+    target: TargetText = None,
 ) -> None:
     """Continue a prompt with a language model. It is greedy unless --temperature, --top-k or --top-p is given.
 
@@ -58,13 +59,13 @@ def generate(
     Settings.of({}, options)  # refuses a bad option before the wait
     quieten_transformers()
     with working(f"Loading {name}"):
-        generator = supple.Generator(name, max_length, quantize)
+        generator = supple.Generator(name, max_length, quantize, target)
         text = generator._compiled.text()
         tokens, is_chat = text.encode_prompt(prompt, raw)
         needed = generator._engine.traits.length_for(len(tokens), max_new_tokens)
         if max_length is None and needed > generator.max_length and not is_saved(name):
             del generator
-            generator = supple.Generator(name, needed, quantize)
+            generator = supple.Generator(name, needed, quantize, target)
 
     call, times = generator._text_call(tokens, options), [time.perf_counter()]
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from supple.cli.generate import LanguageModel, MaxLength, quieten_transformers
-from supple.cli.models import Quantize
+from supple.cli.models import Quantize, TargetText
 from supple.cli.output import printable, working
 from supple.errors import SuppleFileError
 
@@ -24,6 +24,7 @@ def serve(
     quantize: Quantize = None,
     api_key: Annotated[str | None, typer.Option(envvar="SUPPLE_API_KEY", help="What clients must present.")] = None,
     max_length: MaxLength = None,
+    target: TargetText = None,
 ) -> None:
     """Serve a language, embedding or ranking model with OpenAI's HTTP interface.
 
@@ -39,7 +40,7 @@ def serve(
     check_key(api_key)
     with _bound(host, port) as listener:  # before the wait, in case the port is taken
         with working(f"Loading {name}"):
-            app = create_app(open_model(name, quantize, max_length), name, api_key)
+            app = create_app(open_model(name, quantize, max_length, target), name, api_key)
         import uvicorn
 
         # Once its requests have ended, uvicorn raises the signal again for the handler that was there before.

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from supple.errors import SuppleError, SuppleValueError
-from supple.llm.pages import PAGE, Page, Pool, Table, pages_for, token_bytes
-from supple.llm.program import LONGEST_PIECE, Place, State, Traits, first_state, run_step
+from supple.llm.caches import memory_of
+from supple.llm.pages import PAGE, Page, Pool, Table, pages_for
+from supple.llm.program import LONGEST_PIECE, Draw, Place, State, Traits, first_state, on_device, run_step, token_bytes
 from supple.llm.search import Search
-from supple.runtime.cpus import usable_memory
 from supple.runtime.executable import Executable
 
 MOST_ROWS = 64
@@ -56,7 +56,7 @@ class Engine:
     def __init__(self, executable: Executable, traits: Traits, cache_tokens: int | None = None) -> None:
         self._executable, self.traits = executable, traits
         if cache_tokens is None:
-            fitting = int(usable_memory() * _SHARE_OF_MEMORY) // max(token_bytes(traits.caches), 1)
+            fitting = int(memory_of(traits.device) * _SHARE_OF_MEMORY) // max(token_bytes(traits.caches), 1)
             cache_tokens = max(min(fitting, MOST_ROWS * (traits.max_length + PAGE)), traits.max_length)
         self._pages = pages_for(cache_tokens) + 1  # a row holds one more while it copies one
         self._waiting, self._running = deque[_Request](), list[_Request]()
@@ -66,12 +66,12 @@ class Engine:
     def _start_afresh(self) -> None:
         """Forgets all keys and values. Requests keep their tokens, and compute the rest again."""
         traits = self.traits
-        self.pool = Pool(traits.caches, self._pages, pages_for(traits.max_length))
+        self.pool = Pool(traits.caches, self._pages, pages_for(traits.max_length), traits.device)
         source_pages = pages_for(traits.source_length)
-        fitting = int(usable_memory() * _SHARE_OF_MEMORY) // max(token_bytes(traits.source_caches) * PAGE, 1)
+        fitting = int(memory_of(traits.device) * _SHARE_OF_MEMORY) // max(token_bytes(traits.source_caches) * PAGE, 1)
         most = max(min(fitting, MOST_ROWS * source_pages), source_pages)
-        self._sources = Pool(traits.source_caches, most, source_pages)
-        self._caches, self._roots = [*self.pool.tensors, *self._sources.tensors], (Page(), Page())
+        self._sources = Pool(traits.source_caches, most, source_pages, traits.device)
+        self._caches, self._roots = [*self.pool.caches.tensors, *self._sources.caches.tensors], (Page(), Page())
         for request in self._running:
             request.rows, request.source = [], None
 
@@ -245,10 +245,11 @@ class Engine:
                 request.search.fail(error)
 
     def _encode(self, source: Any) -> Table:
-        results, table = list(map(np.asarray, self._executable["encode"](source[None]))), Table(self._sources)
+        results = self._executable["encode"](*on_device([source[None]], self.traits.device))
+        table = Table(self._sources)
         slots = table.make_room(results[0].shape[2])
-        for cache, rows in zip(self._sources.arrays, results, strict=True):
-            cache[:, slots] = rows[0]
+        for which, rows in enumerate(results):
+            self._sources.caches.write(which, slots, rows)
         table.advance((), len(slots))
         return table
 
@@ -265,6 +266,8 @@ class Engine:
         wanted = piece if batch[0].search.wants_all_logits else 1
         try:
             logits, states = run_step(self._executable["step"], self.traits, places, wanted, self._caches)
+            chosen = self._choose_on_device(batch, piece, logits) if self.traits.device != "cpu" else {}
+            logits = np.asarray(logits) if len(chosen) < len(batch) else logits
         except SuppleError as error:
             for request in batch:
                 request.search.fail(error)
@@ -272,15 +275,33 @@ class Engine:
         first = 0
         for request in batch:
             own = slice(first, first := first + len(request.rows))
-            self._advance(request, request.computed + piece, logits[own], states[own])
+            self._advance(
+                request, request.computed + piece, chosen[request] if request in chosen else logits[own], states[own]
+            )
 
-    def _advance(self, request: _Request, length: int, logits: Any, states: Sequence[State]) -> None:
+    def _choose_on_device(self, batch: Sequence[_Request], piece: int, logits: Any) -> dict[_Request, int]:
+        """The next token of each request that needs nothing else of its logits."""
+        wishes = {x: draw for x in batch if (draw := x.search.draw(x.computed + piece))}
+        if not wishes:
+            return {}
+        draws = [wishes.get(request, Draw()) for request in batch for _ in request.rows]
+        if set(draws) == {Draw()}:
+            tokens = self._executable["likeliest"](logits)
+        else:
+            tokens = self._executable["sample"](logits, *on_device([np.array(draws, np.float64)], self.traits.device))
+        rows = zip((request for request in batch for _ in request.rows), np.asarray(tokens).tolist(), strict=True)
+        return {request: token for request, token in rows if request in wishes and token >= 0}
+
+    def _advance(self, request: _Request, length: int, found: Any, states: Sequence[State]) -> None:
+        """`found` is the request's logits, or its next token."""
         search, settled = request.search, self._settled(request, length)
         for row, tokens, state in zip(request.rows, search.rows, states, strict=True):
             row.table.advance(tokens, settled)
             row.state = state
         try:
-            parents = None if search.is_done else search.advance(logits, length)
+            if isinstance(found, int):
+                search.take(found)
+            parents = None if search.is_done or isinstance(found, int) else search.advance(found, length)
         except SuppleError as error:
             search.fail(error)
             return

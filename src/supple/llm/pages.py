@@ -3,28 +3,20 @@
 A page only grows at its end. So any number of rows may read it, the first that reaches its end may write on, and one
 that needs other tokens there takes a copy. Pages whose tokens are recorded form a tree, in which a prompt finds its
 longest known prefix. They stay there once no row holds them, until they are the oldest of too many.
-
-The caches are one mapping with room for every page, of which only the pages in use take memory.
 """
 
 from __future__ import annotations
 
 import heapq
 import itertools
-import math
-import mmap
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from supple.errors import SuppleMemoryError
+from supple.llm.caches import new_caches
 from supple.llm.program import Layout, Tokens
-from supple.native.systems import host_system
-from supple.runtime.layouts import from_dlpack
 
 PAGE = 16
 """Tokens in a page."""
@@ -32,10 +24,6 @@ PAGE = 16
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
-
-
-def token_bytes(layouts: Sequence[Layout]) -> int:
-    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layouts)
 
 
 @dataclass(eq=False)
@@ -51,26 +39,15 @@ class Page:
 class Pool:
     """`count` pages, of which at most `most_idle` are kept for later prompts. Page 0 is one more, and holds zeros."""
 
-    def __init__(self, layouts: Sequence[Layout], count: int, most_idle: int) -> None:
+    def __init__(self, layouts: Sequence[Layout], count: int, most_idle: int, device: str = "cpu") -> None:
         self.count, self._most_idle = count, most_idle
         self._idle: dict[Page, None] = {}  # the oldest first
         self._free: list[int] = []  # a heap, so that few pages are ever touched
         self._untouched, self._resident_free = 1, set[int]()
-        slots, kinds = (count + 1) * PAGE, [(shape[0], shape[1], dtype) for shape, dtype in layouts]
         try:
-            # With huge pages, a single token would take one for each head.
-            self._memory = host_system().reserve(mmap.mmap, slots * token_bytes(layouts) + 1, huge_pages=False)
-        except (OSError, OverflowError):
+            self.caches = new_caches(layouts, (count + 1) * PAGE, device)
+        except (OSError, OverflowError, MemoryError):
             raise SuppleMemoryError(f"cannot reserve a cache of {count * PAGE:,} tokens: lower max_length") from None
-        # Caches of one layout are one array, so that a page is copied in one assignment.
-        self._stacks: dict[Any, NDArray[Any]] = {}
-        start = 0
-        for (heads, features, dtype), number in Counter(kinds).items():
-            stack: NDArray[Any] = np.ndarray((number, heads, slots, features), dtype, self._memory, start)
-            self._stacks[heads, features, dtype], start = stack, start + stack.nbytes
-        each = {kind: iter(stack) for kind, stack in self._stacks.items()}
-        self.arrays = [next(each[kind]) for kind in kinds]
-        self.tensors = list(map(from_dlpack, self.arrays))
 
     @property
     def held(self) -> int:
@@ -108,9 +85,7 @@ class Pool:
         self._resident_free.add(page.number)
 
     def copy(self, source: Page, target: Page, tokens: int) -> None:
-        old, new = (slice(page.number * PAGE, page.number * PAGE + tokens) for page in (source, target))
-        for stack in self._stacks.values():
-            stack[:, :, new] = stack[:, :, old]
+        self.caches.copy(source.number * PAGE, target.number * PAGE, tokens)
 
     def trim(self) -> None:
         """Gives the memory of free pages back to the system, if they are many."""
@@ -119,18 +94,8 @@ class Pool:
         for _, run in itertools.groupby(enumerate(sorted(self._free)), lambda pair: pair[1] - pair[0]):
             numbers = [number for _, number in run]
             if not self._resident_free.isdisjoint(numbers):
-                self._give_back(numbers[0] * PAGE, (numbers[-1] + 1) * PAGE)
+                self.caches.give_back(numbers[0] * PAGE, (numbers[-1] + 1) * PAGE)
         self._resident_free.clear()
-
-    def _give_back(self, first: int, last: int) -> None:
-        offset = 0
-        for stack in self._stacks.values():
-            head, slot = stack.strides[1:3]
-            for start in range(offset, offset + stack.nbytes, head):
-                low, high = -(-(start + first * slot) // mmap.PAGESIZE), (start + last * slot) // mmap.PAGESIZE
-                if low < high:
-                    host_system().discard(self._memory, low * mmap.PAGESIZE, (high - low) * mmap.PAGESIZE)
-            offset += stack.nbytes
 
 
 class Table:

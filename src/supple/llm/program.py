@@ -3,6 +3,7 @@
     step(tokens [rows, new], padding [rows], wanted [count], *slots, source_padding [rows], *states, *caches)
         -> logits [rows, count, choices], *new states
     encode(source [1, length] or [1, *features]) -> *keys and values [1, heads, length, features]
+    likeliest(logits [rows, 1, choices]), sample(logits, draws [rows, 5]) -> tokens [rows]    # on a GPU only
 
 A cache is `[heads, slots, features]`, and serves all rows. `slots` are tables that say where each row's tokens lie in
 it: the new tokens, the past ones, the source's, and for each sliding window those of the past that it still sees. A row
@@ -14,6 +15,7 @@ model's mask hides. `wanted` are the new positions that need logits.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,10 +23,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from supple.runtime.layouts import from_dlpack
+from supple.runtime.tensor import Tensor
+
 Tokens = NDArray[np.int64]
 Logits = NDArray[np.float32]
 State = Sequence[NDArray[Any]]
 
+_ALIGNMENT = 64
 LONGEST_PIECE = 512
 """The most tokens in one step, which bounds the workspace, and the time that other requests wait for a long prompt."""
 
@@ -34,6 +40,20 @@ class Layout(NamedTuple):
 
     shape: Sequence[int]
     dtype: str
+
+
+def token_bytes(layouts: Sequence[Layout]) -> int:
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layouts)
+
+
+class Draw(NamedTuple):
+    """How to sample a row's next token, and a uniform number from 0 up to 1. The default takes the likeliest."""
+
+    temperature: float = 1.0
+    top_k: int = 1
+    top_p: float = 0.0
+    min_p: float = 0.0
+    uniform: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -51,6 +71,7 @@ class Traits:
     least_past: int = 0  # 1 if its trace needs one, which padding then provides
     uncached_token: int | None = None  # a row is computed again from this token on, at every step
     turn: int | None = None  # a longer row has other keys at all positions, as under long-rope scaling
+    device: str = "cpu"  # of every argument and result
     # With an encoder:
     source_caches: Sequence[Layout] = ()
     source_vocabulary: int = 0
@@ -102,11 +123,25 @@ def _aligned(rows: Sequence[Tokens], least: int = 0) -> tuple[Tokens, Tokens]:
     return table, np.array([longest - len(row) for row in rows])
 
 
+def on_device(arrays: Sequence[NDArray[Any]], device: str) -> Sequence[Any]:
+    """They go to a GPU as one block, since each copy waits for it."""
+    if device == "cpu":
+        return arrays
+    starts = np.cumsum([0, *(x.nbytes + -x.nbytes % _ALIGNMENT for x in arrays)]).tolist()
+    joined = np.empty(starts[-1], np.uint8)
+    for start, x in zip(starts, arrays, strict=False):
+        joined[start : start + x.nbytes] = np.ravel(x).view(np.uint8)
+    block = from_dlpack(joined).to(device)
+    places = zip(starts, arrays, strict=False)
+    return [Tensor._over(block, block._data + at, x.dtype.name, x.shape, block.device, False) for at, x in places]
+
+
 def run_step(
     step: Callable[..., Any], traits: Traits, places: Sequence[Place], wanted: int, caches: Sequence[Any]
-) -> tuple[Logits, list[State]]:
-    """The logits, and each row's new state."""
-    logits, *states = map(np.asarray, step(*step_arguments(traits, places, wanted), *caches))
+) -> tuple[Any, list[State]]:
+    """The logits, which stay on their device, and each row's new state."""
+    logits, *results = step(*on_device(step_arguments(traits, places, wanted), traits.device), *caches)
+    states = list(map(np.asarray, results))
     return logits, [[state[row : row + 1] for state in states] for row in range(len(places))]
 
 

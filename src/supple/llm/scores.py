@@ -47,6 +47,19 @@ class Rules:
             if max(tokens, default=0) >= choices:
                 raise SuppleIndexError(f"{name} has the token {max(tokens)}, outside the vocabulary of {choices}")
 
+    def change(self, length: int) -> bool:
+        """Whether `apply` may do anything after so many tokens."""
+        settings = self._settings
+        always = settings.sequence_bias, settings.repetition_penalty != 1, self._bad_words, self._suppressed.size
+        ngrams = settings.no_repeat_ngram_size, settings.encoder_no_repeat_ngram_size
+        now = (
+            length < self._shortest,
+            length == 1 and settings.forced_bos_token_id is not None,
+            length == self._longest - 1 and settings.forced_eos_token_id,
+            length == self._first and self._not_first.size,
+        )
+        return any((*always, *ngrams, *now))
+
     def apply(self, scores: Logits, tokens: Sequence[int]) -> None:
         """Changes, in place, the scores of what follows `tokens`."""
         settings, length = self._settings, len(tokens)

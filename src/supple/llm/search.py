@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from supple.errors import SuppleError
-from supple.llm.program import Logits
+from supple.llm.program import Draw, Logits
 from supple.llm.scores import Rules, best, candidates, draw, log_softmax
 from supple.llm.settings import Settings
 
@@ -56,6 +56,14 @@ class Search(ABC):
 
         If it replaces its rows, it gives each one's parent.
         """
+
+    def draw(self, end: int) -> Draw | None:
+        """How to choose its next token, if that is all that it needs of the logits at the position `end`."""
+        return None
+
+    def take(self, token: int) -> None:
+        """The token that was chosen by its `draw`."""
+        raise NotImplementedError
 
     def fail(self, error: SuppleError) -> None:
         self.error, self.is_done = error, True
@@ -119,6 +127,15 @@ class Single(Decoding):
     def _random(self) -> np.random.Generator:
         return np.random.default_rng(self._seed)
 
+    def draw(self, end: int) -> Draw | None:
+        settings, length = self._settings, len(self.rows[0])
+        needs_logits = settings.return_dict_in_generate or settings.output_scores or settings.output_logits
+        if self.is_done or needs_logits or end < max(length, self._prompt.length) or self._rules.change(length):
+            return None
+        if not settings.do_sample:
+            return Draw()
+        return Draw(settings.temperature, settings.top_k, settings.top_p, settings.min_p, self._random.random())
+
     def _choose(self, logits: Logits) -> None:
         settings, (row,), (scores,), (result,) = self._settings, self.rows, logits, self.results
         logprobs = log_softmax(scores) if settings.return_dict_in_generate else None
@@ -135,9 +152,12 @@ class Single(Decoding):
             self.scores.append((log_softmax(scores) if settings.renormalize_logits else scores.copy())[None])
         if logprobs is not None:
             result.logprobs.append(float(logprobs[token]))
-        row.append(token)
-        result.tokens.append(token)
-        self.is_done = self.is_done or token in settings.eos_token_id or len(row) == self.longest
+        self.take(token)
+
+    def take(self, token: int) -> None:
+        self.rows[0].append(token)
+        self.results[0].tokens.append(token)
+        self.is_done = self.is_done or token in self._settings.eos_token_id or len(self.rows[0]) == self.longest
 
 
 class Beams(Decoding):

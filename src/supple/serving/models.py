@@ -18,7 +18,9 @@ Model: TypeAlias = "Writer | Reader"
 _GENERATING = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
 
 
-def open_model(name: str, quantize: str | None = None, max_length: int | None = None) -> Model:
+def open_model(
+    name: str, quantize: str | None = None, max_length: int | None = None, target: str | None = None
+) -> Model:
     """A language model, or else a model that embeds or ranks texts."""
     config = _file(name, "config.json")
     try:
@@ -28,12 +30,12 @@ def open_model(name: str, quantize: str | None = None, max_length: int | None = 
     except (ValueError, AttributeError) as error:
         raise SuppleValueError(f"cannot read {config}: {error}") from None
     if architecture.endswith(_GENERATING) and not _file(name, "modules.json"):
-        return Writer(Generator(name, max_length, quantize))
+        return Writer(Generator(name, max_length, quantize, target))
     if max_length is not None:
         raise SuppleValueError("max_length is for language models")
     from supple.serving.reader import Reader
 
-    return Reader.open(name, quantize, architecture.endswith("SequenceClassification"))
+    return Reader.open(name, quantize, target, architecture.endswith("SequenceClassification"))
 
 
 def _file(name: str, file: str) -> Path | None:

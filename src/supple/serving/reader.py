@@ -40,14 +40,14 @@ class Reader:
             raise SuppleValueError(f"the model has {self.size} labels, and ranking needs one score")
 
     @staticmethod
-    def open(name: str, quantize: str | None, is_ranker: bool) -> Reader:
+    def open(name: str, quantize: str | None, target: str | None, is_ranker: bool) -> Reader:
         try:
             model = (CrossEncoder if is_ranker else SentenceTransformer)(name, device="cpu", trust_remote_code=False)
         except Exception as error:  # the hub's client and the readers of weights each have their own
             raise SuppleValueError(
                 f"cannot load a model from {name}: {str(error).strip().partition(chr(10))[0]}"
             ) from error
-        return Reader(accelerate(model.eval(), quantize))
+        return Reader(accelerate(model.eval(), quantize, target))
 
     def _forwards(self) -> list[Forward]:
         return [part.forward for part in self._model.modules() if isinstance(part.forward, Forward)]

@@ -82,6 +82,12 @@ class Driver:
         values = {"MAX_GRID_DIM_X": 2**31 - 1, "COMPUTE_CAPABILITY_MAJOR": 8, "COMPUTE_CAPABILITY_MINOR": 0}
         return values[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
+    def _cuDeviceTotalMem(self, device):
+        return self.capacity
+
+    def _cuStreamGetId(self, stream):
+        return stream
+
     def _cuDevicePrimaryCtxRetain(self, device):
         return self._new(bindings.CUcontext, int(device))
 

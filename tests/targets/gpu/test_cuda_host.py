@@ -62,6 +62,7 @@ def driver(monkeypatch):
     monkeypatch.setattr(cuda, "driver", stand_in)
     monkeypatch.setattr(devices, "_open", {})
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(cuda.CUDA, "lends", lambda self: False)
     yield stand_in
     assert not stand_in.contexts, "a context was left current"
 

@@ -74,7 +74,7 @@ def test_torch_compile_copies_to_a_stated_target_and_back():
         assert_matches(compiled(model, target=GPU, freeze=True)(x), model(x))
 
 
-@pytest.mark.skipif(GPU != "cuda" or not torch.cuda.is_available(), reason="needs PyTorch on CUDA")
+@pytest.mark.skipif(GPU != "cuda" or not torch.cuda.is_available(), reason="needs PyTorch's kernels on CUDA")
 def test_torch_compile_follows_cuda_tensors_and_their_stream():
     model, x = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True).eval().cuda(), torch.randn(32, 9, 2).cuda()
     candidate, stream = torch.compile(model, backend="supple"), torch.cuda.Stream()

@@ -6,6 +6,7 @@ suits code that loops over tokens, and last without a cache.
 
 from __future__ import annotations
 
+import copy
 import gc
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,13 +15,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from supple.build import Build
 from supple.compiler import compile
 from supple.errors import SuppleError, SuppleMemoryError, SuppleValueError, UnsupportedError
 from supple.formats.base import Chooser
 from supple.formats.generation import cache_dtype, for_generation
+from supple.ir.device import VDevice
 from supple.ir.module import Module
+from supple.llm.compiling.choosing import choosing_functions
 from supple.llm.compiling.export import export
 from supple.llm.compiling.models import Model
 from supple.llm.compiling.probes import NOT_WRONG, Probes, Runner, Sample, agree, pieces
@@ -31,22 +35,23 @@ from supple.llm.stored import Compiled
 from supple.native.systems import host_system
 from supple.passes.quantize import quantize_weights
 from supple.runtime.executable import Executable
+from supple.runtime.tensor import Device
 from supple.target import Target, TargetLike
-from supple.targets import backend_for
+from supple.targets import backend_for, default_target
 
 _LONG_ROW = 300
 
 
 def checked_target(target: TargetLike | None, quantize: str | None) -> Target:
-    if not (named := Target(target or "llvm")).is_host:
-        raise UnsupportedError(f"Generator runs on the CPU, not on {named.kind}")
-    return Build.of(named, quantize=quantize).target
+    return Build.of(Target(target or "llvm"), quantize=quantize).target
 
 
 def build(
     given: Any, max_length: int | None, quantize: str | None, target: TargetLike | None, stored: Chooser | None = None
 ) -> Compiled:
     """`stored` gives the format that a weight came in, which it keeps unless `quantize` names another."""
+    if isinstance(given, torch.nn.Module) and not (home := default_target(list(given.parameters()))).is_host:
+        given, target = copy.deepcopy(given).cpu(), target or home  # the probes run on the CPU
     model, machine = Model(given), checked_target(target, quantize)
     length = model.checked_length(max_length)
 
@@ -58,7 +63,12 @@ def build(
 
     def attempt(step: Step, traits: Traits, sample: Sample) -> Compiled:
         traits = _with_caches_in(traits, cache_dtype(quantize))
-        executable = compile(rounded(export(step, traits), traits), target=machine)
+        module = rounded(export(step, traits), traits)
+        if not machine.is_host:
+            place = VDevice.resolve(None, machine)
+            traits = replace(traits, device=str(Device(place.device_type, place.vdevice_id)))
+            module = module.with_functions(choosing_functions(traits.choices))
+        executable = compile(module, target=machine)
         try:
             _check(executable, traits, sample, is_exact=quantize is None)
         except SuppleValueError:

@@ -18,11 +18,11 @@ import torch
 from numpy.typing import NDArray
 
 from supple.errors import UnsupportedError
+from supple.llm.caches import HostCaches, new_caches
 from supple.llm.compiling.caches import Pattern
 from supple.llm.compiling.models import Model
 from supple.llm.compiling.steps import Encode, Step, cache_of, whole
-from supple.llm.pages import Pool
-from supple.llm.program import Logits, Place, Tokens, Traits, first_state, run_step
+from supple.llm.program import Logits, Place, Tokens, Traits, first_state, on_device, run_step
 
 # As shares of the largest logit; the order of sums moves one by about 1e-6. Failing the first costs only speed.
 SAME, NOT_WRONG = 1e-4, 1e-3
@@ -44,7 +44,8 @@ class Runner:
 
     def __init__(self, functions: Any, traits: Traits, source: NDArray[Any] | None) -> None:
         self._step, self.traits = functions["step"], traits
-        self._encoded = [] if source is None else [np.asarray(x)[0] for x in functions["encode"](source[None])]
+        encoded = () if source is None else functions["encode"](*on_device([source[None]], traits.device))
+        self._encoded = list(map(np.asarray, encoded))
 
     def logits(self, pieces: Sequence[Tokens], padding: int = 0, source_padding: int = 0, past: int = 0) -> Logits:
         """Of one row that follows `past` zeros. With any padding, it runs beside a row that is so much longer.
@@ -52,10 +53,11 @@ class Runner:
         A row's padding changes as others come and go. So all but its last piece have at most 1.
         """
         traits, row = self.traits, np.concatenate(pieces)
-        length, rows = self._encoded[0].shape[1] if self._encoded else 0, 2 if padding or source_padding else 1
-        caches = Pool([*traits.caches, *traits.source_caches], (rows * len(row) + length) // 16 + 1, 0).arrays
-        for cache, encoded in zip(caches[len(traits.caches) :], self._encoded, strict=True):
-            cache[:, 1 : length + 1] = encoded
+        length, rows = self._encoded[0].shape[2] if self._encoded else 0, 2 if padding or source_padding else 1
+        held = new_caches([*traits.caches, *traits.source_caches], rows * len(row) + length + 2, traits.device)
+        for which, encoded in enumerate(self._encoded, len(traits.caches)):
+            held.write(which, 1 + np.arange(length), encoded)
+        caches: Sequence[Any] = held.arrays if isinstance(held, HostCaches) else held.tensors
         states, end, parts = [first_state(traits)] * rows, 0, []
         for piece in pieces:
             start, end = self._first_uncached(row[:end]), end + len(piece)
@@ -70,7 +72,7 @@ class Runner:
                 for at in range(rows)
             ]
             logits, states = run_step(self._step, traits, places, len(piece), caches)
-            parts.append(logits[0])
+            parts.append(np.asarray(logits)[0])
         return np.concatenate(parts)
 
     def _first_uncached(self, tokens: Tokens) -> int:

@@ -19,6 +19,7 @@ Place = tuple[int, int]
 """DLPack's number for a type of device, and the number of one of that type."""
 
 KINDS: dict[int, str] = {DeviceType.CUDA: "cuda", DeviceType.OPENCL: "opencl"}
+OLDEST_ARCHITECTURE = 75  # that CUDA 13 compiles for
 LEGACY_STREAM = 1
 """CU_STREAM_LEGACY, which is also DLPack's number for it."""
 
@@ -50,12 +51,15 @@ def open_device(device_type: int, device_id: int) -> OpenDevice:
     return device
 
 
+def torch_has_cuda() -> bool:
+    return (torch := sys.modules.get("torch")) is not None and bool(torch.cuda.is_initialized())
+
+
 def current_cuda_stream(device_id: int) -> int:
     """PyTorch's, if it has started CUDA, and else the legacy default stream."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
+    if not torch_has_cuda():
         return LEGACY_STREAM
-    return int(torch.cuda.current_stream(device_id).cuda_stream) or LEGACY_STREAM
+    return int(sys.modules["torch"].cuda.current_stream(device_id).cuda_stream) or LEGACY_STREAM
 
 
 def copy(destination: int, destination_place: Place, source: int, source_place: Place, size: int) -> None:

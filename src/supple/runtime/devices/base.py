@@ -54,11 +54,22 @@ class Fence(ABC):
         """Makes Supple's later work come after that work."""
 
 
+class Loan(ABC):
+    """Memory of another library's allocator."""
+
+    address: int
+
+    @abstractmethod
+    def end(self) -> None:
+        """Gives it back, such that its next user comes after Supple's work so far."""
+
+
 class Driver(ABC):
     """One device. Whoever calls a method holds `lock`."""
 
-    def __init__(self, name: str, max_blocks: int) -> None:
-        self.name, self.max_blocks = name, max_blocks
+    def __init__(self, name: str, max_blocks: int, memory_bytes: int) -> None:
+        self.name, self.max_blocks, self.memory_bytes = name, max_blocks, memory_bytes
+        self.is_submitting = False
         self.lock = threading.RLock()
 
     def has_library(self) -> bool:
@@ -67,6 +78,14 @@ class Driver(ABC):
 
     def fence(self) -> Fence:
         """Only for a device whose `hand_over` can succeed."""
+        raise NotImplementedError
+
+    def lends(self) -> bool:
+        """Whether another library's allocator is to provide the memory."""
+        return False
+
+    def borrow(self, size: int) -> Loan | None:
+        """Only while it `lends`. None if there is not enough."""
         raise NotImplementedError
 
     @abstractmethod

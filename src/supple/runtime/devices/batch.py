@@ -37,6 +37,8 @@ class _Batch:
     steps: list[_Step]
     run: Runner
     has_checks: bool
+    words: tuple[int, ...] | None = None  # all that it had last, and its launches for them
+    launches: list[Work] = field(default_factory=list)
 
 
 class LoadedCode:
@@ -54,14 +56,14 @@ class LoadedCode:
         batch = self._batches.get(symbols) or self._batches.setdefault(symbols, self._prepare(code, symbols))
         scratch = self._device.pool.allocate(scratch_bytes) if scratch_bytes else None
         appended = (scratch.address if scratch else 0, self._status.address)
-        launches: list[Work] = []
-        for step in batch.steps:
-            own = words[step.start : step.start + step.kernel.words] + appended
-            if own != step.words:
-                step.launches, step.words = list(self._launches(code, step.kernel, own)), own
-            launches += step.launches
+        if words + appended != batch.words:
+            for step in batch.steps:
+                own = words[step.start : step.start + step.kernel.words] + appended
+                if own != step.words:
+                    step.launches, step.words = list(self._launches(code, step.kernel, own)), own
+            batch.launches, batch.words = [x for step in batch.steps for x in step.launches], words + appended
         try:
-            batch.run(launches)
+            batch.run(batch.launches)
         except SuppleError:
             self._clear_status()  # or the next call would report what an earlier kernel of this one found
             raise

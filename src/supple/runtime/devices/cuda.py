@@ -3,6 +3,9 @@
 Supple works in each device's primary context, which PyTorch shares, and on the caller's current stream: PyTorch's if it
 has started CUDA, else the legacy default stream. When that stream changes, the new one first waits for the old one.
 Any stream but the legacy one may be destroyed by then, so the event to wait for is recorded right after its work.
+Streams are told apart by their ids: a handle may come back, and that of the per-thread stream stands for many.
+
+Once PyTorch has started CUDA, memory comes from its allocator, so that neither holds what the other lacks.
 
 A batch that comes a second time becomes a CUDA graph. Before each replay, the nodes whose arguments have changed are
 updated, so a graph serves any inputs and sizes, and writes each call's results into that call's own memory.
@@ -12,14 +15,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from supple.errors import SuppleMemoryError, UnsupportedError
-from supple.runtime.devices import LEGACY_STREAM, cublas, current_cuda_stream
-from supple.runtime.devices.base import DeviceError, Driver, Fence, Launch, LibraryCall, Runner, Work
+from supple.runtime.devices import LEGACY_STREAM, OLDEST_ARCHITECTURE, cublas, current_cuda_stream, torch_has_cuda
+from supple.runtime.devices.base import DeviceError, Driver, Fence, Launch, LibraryCall, Loan, Runner, Work
 from supple.runtime.devices.code import Code, Function
 from supple.runtime.devices.nvrtc import INSTALL_CUDA, compile_cuda
 
@@ -28,6 +32,7 @@ try:
 except ImportError as error:
     raise DeviceError(f"running on CUDA needs cuda-bindings: {INSTALL_CUDA}") from error
 
+_LEGACY_ID = -1
 _SMALLEST_GRAPH = 4  # launches; fewer are no slower one by one
 _MOST_GRAPHS = 8  # of one stretch, whose launches differ with its sizes only where some have no work
 
@@ -62,10 +67,14 @@ class CUDA(Driver):
             which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(call("cuDeviceGetAttribute", which, device))
 
-        super().__init__(f"cuda:{device_id}", attribute("MAX_GRID_DIM_X"))
+        super().__init__(f"cuda:{device_id}", attribute("MAX_GRID_DIM_X"), int(call("cuDeviceTotalMem", device)))
         self.architecture = f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
+        if int(self.architecture[3:]) < OLDEST_ARCHITECTURE:
+            raise DeviceError(
+                f"{self.name} is an {self.architecture}, and Supple needs sm_{OLDEST_ARCHITECTURE} or later"
+            )
         self._device_id, self._context = device_id, call("cuDevicePrimaryCtxRetain", device)
-        self._stream: int | None = None
+        self._last: int | None = None  # the id of the stream that has the latest work
         self._cublas: cublas.Handle | None = None
         self._garbage: list[tuple[str, Any]] = []
         self._spare_events: list[Any] = []
@@ -81,27 +90,25 @@ class CUDA(Driver):
         finally:
             call("cuCtxPopCurrent")
 
-    @contextlib.contextmanager
-    def submitting(self, stream: int | None = None) -> Iterator[int]:
+    def submitting(self, stream: int | None = None) -> _Submission:
         """Gives the stream for new work, on which that comes after all of Supple's earlier work."""
-        stream = stream or current_cuda_stream(self._device_id)
-        with self.current():
+        return _Submission(self, stream or current_cuda_stream(self._device_id))
+
+    def _begin(self, stream: int) -> None:
+        own = _LEGACY_ID
+        if stream != LEGACY_STREAM:  # which cannot be captured
             if call("cuStreamIsCapturing", stream) != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE:
                 raise UnsupportedError("a call cannot be captured in a CUDA graph: Supple makes graphs of its own")
-            if self._stream not in (None, stream):
-                if self._stream == LEGACY_STREAM:
-                    call("cuEventRecord", self._event, LEGACY_STREAM)
-                call("cuStreamWaitEvent", stream, self._event, 0)
-            self._stream = stream
-            if self._garbage:
-                call("cuStreamSynchronize", stream)
-                while self._garbage:
-                    call(*self._garbage.pop(0))
-            try:
-                yield stream
-            finally:
-                if stream != LEGACY_STREAM:
-                    call("cuEventRecord", self._event, stream)
+            own = int(call("cuStreamGetId", stream))
+        if self._last not in (None, own):
+            if self._last == _LEGACY_ID:
+                call("cuEventRecord", self._event, LEGACY_STREAM)
+            call("cuStreamWaitEvent", stream, self._event, 0)
+        self._last = own
+        if self._garbage:
+            call("cuStreamSynchronize", stream)
+            while self._garbage:
+                call(*self._garbage.pop(0))
 
     def destroy_with(self, owner: object, destroy: str, handle: Any) -> None:
         """An owner may die on any thread, while its kernels run. So the driver is told at the next submission."""
@@ -126,6 +133,16 @@ class CUDA(Driver):
 
     def has_library(self) -> bool:
         return cublas.library() is not None
+
+    def lends(self) -> bool:
+        return torch_has_cuda()
+
+    def borrow(self, size: int) -> Loan | None:
+        torch = sys.modules["torch"]
+        # PyTorch's earlier work on the memory is on this stream.
+        with self.submitting() as stream, contextlib.suppress(torch.OutOfMemoryError):
+            return _Loan(self, stream, torch.UntypedStorage(size, device=torch.device("cuda", self._device_id)))
+        return None
 
     def allocate(self, size: int) -> int | None:
         with self.current(), contextlib.suppress(SuppleMemoryError):
@@ -183,6 +200,49 @@ class CUDA(Driver):
         return run
 
 
+class _Submission:
+    """A context manager, written out since every call enters a few."""
+
+    __slots__ = ("_device", "_stream")
+
+    def __init__(self, device: CUDA, stream: int) -> None:
+        self._device, self._stream = device, stream
+
+    def __enter__(self) -> int:
+        call("cuCtxPushCurrent", self._device._context)
+        self._device.is_submitting = True
+        try:
+            self._device._begin(self._stream)
+        except BaseException:
+            self._leave()
+            raise
+        return self._stream
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._stream != LEGACY_STREAM:
+                call("cuEventRecord", self._device._event, self._stream)
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        self._device.is_submitting = False
+        call("cuCtxPopCurrent")
+
+
+class _Loan(Loan):
+    """PyTorch uses memory again only on the stream that it was taken on."""
+
+    def __init__(self, device: CUDA, stream: int, storage: Any) -> None:
+        self._device, self._stream, self._storage, self.address = device, stream, storage, storage.data_ptr()
+
+    def end(self) -> None:
+        if self._stream != LEGACY_STREAM or self._device._last != _LEGACY_ID:
+            with self._device.submitting(self._stream):
+                pass
+        self._storage = None
+
+
 def _new_event() -> Any:
     return call("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
@@ -209,11 +269,15 @@ class _Stretch:
     def __init__(self, device: CUDA) -> None:
         self._device = device
         self._graphs: dict[tuple[int, ...], _Graph | None] = {}
+        self._latest: _Graph | None = None
 
     def submit(self, launches: Sequence[Launch], stream: int) -> None:
+        if self._latest and self._latest.launches == launches:
+            self._latest.launch(stream)
+            return
         key = tuple(int(launch.handle) for launch in launches)
         if key in self._graphs:
-            graph = self._graphs[key] = self._graphs[key] or _Graph(self._device, launches)
+            graph = self._latest = self._graphs[key] = self._graphs[key] or _Graph(self._device, launches)
             graph.replay(launches, stream)
             return
         for launch in launches:
@@ -241,7 +305,7 @@ class _Graph:
         # Updates name the nodes of the graph, which therefore lives as long as what is made from it.
         graph = call("cuGraphCreate", 0)
         device.destroy_with(self, "cuGraphDestroy", graph)
-        self._launches, self._nodes = list(launches), list[Any]()
+        self.launches, self._nodes = list(launches), list[Any]()
         for launch in launches:
             arguments, before = _Arguments(launch), self._nodes[-1:]
             self._nodes.append(call("cuGraphAddKernelNode", graph, before, len(before), _node(launch, arguments)))
@@ -250,10 +314,13 @@ class _Graph:
 
     def replay(self, launches: Sequence[Launch], stream: int) -> None:
         for at, launch in enumerate(launches):
-            if launch is not self._launches[at]:
+            if launch is not self.launches[at]:
                 arguments = _Arguments(launch)
                 call("cuGraphExecKernelNodeSetParams", self._executable, self._nodes[at], _node(launch, arguments))
-                self._launches[at] = launch
+                self.launches[at] = launch
+        self.launch(stream)
+
+    def launch(self, stream: int) -> None:
         call("cuGraphLaunch", self._executable, stream)
 
 

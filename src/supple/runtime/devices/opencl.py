@@ -52,7 +52,7 @@ def _all_devices() -> list[Any]:
 
 class _OpenCL(Driver):
     def __init__(self, name: str, device: Any) -> None:
-        super().__init__(name, _MAX_BLOCKS)
+        super().__init__(name, _MAX_BLOCKS, device.global_mem_size)
         self._device = device
         with self._errors("be opened"):
             self._context = cl.Context([device])

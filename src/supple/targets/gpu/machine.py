@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from supple.errors import SuppleValueError, UnsupportedError
 from supple.ir.device import VDevice
-from supple.runtime.devices import open_device
+from supple.runtime.devices import OLDEST_ARCHITECTURE, open_device
 from supple.runtime.devices.base import DeviceError
 from supple.target import DEVICE_TYPES, Target
 
@@ -28,7 +28,7 @@ class Cores:
 
 _AMPERE = ("float16", "bfloat16", "int8", "uint8")
 _ARCHITECTURES = {
-    75: Cores(40, ("float16", "int8", "uint8")),
+    OLDEST_ARCHITECTURE: Cores(40, ("float16", "int8", "uint8")),
     80: Cores(108, _AMPERE, True),
     86: Cores(72, _AMPERE, True),
     90: Cores(132, _AMPERE, True),
@@ -66,8 +66,8 @@ def _cores(target: Target) -> Cores:
         version = int(architecture(target)[3:].rstrip("af"))
     except DeviceError:  # passes run without a device; compiling their result says what is missing
         version = 80
-    if version < min(_ARCHITECTURES):
-        raise UnsupportedError(f"sm_{version} is too old: Supple needs a GPU of sm_{min(_ARCHITECTURES)} or later")
+    if version < OLDEST_ARCHITECTURE:
+        raise UnsupportedError(f"sm_{version} is too old: Supple needs a GPU of sm_{OLDEST_ARCHITECTURE} or later")
     return _ARCHITECTURES[max(first for first in _ARCHITECTURES if first <= version)]
 
 

@@ -68,8 +68,7 @@ def resnet() -> Iterator[Run]:
 
 
 def smollm() -> Iterator[Run]:
-    """With two layers, which are as all."""
-    config = transformers.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=2)
+    config = transformers.AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     generator = supple.Generator(model, 512, "bfloat16", "cuda")
     steps = generator.stream(torch.arange(256), 8, eos_token_id=[])
@@ -117,7 +116,7 @@ def report(run: Run, architecture: int) -> int:
         usage = re.search(rf"properties for {name}\n.*?(\d+) bytes spill stores.*?\n.*?Used (\d+) registers", log)
         spilled, registers, share = int(usage[1]), int(usage[2]), weights[name] / sum(weights.values())
         occupancy = MULTIPROCESSORS[architecture].occupancy(kernel.most_threads, registers, kernel.shared_bytes)
-        is_tiled = kernel.shared_accesses > kernel.sectors and re.search("linear|matmul|conv|attention", name)
+        is_tiled = kernel.shared_accesses > kernel.sectors and re.search("linear|matmul|conv", name)
         is_short = share >= HOT and bool(spilled or kernel.bank_conflicts or (is_tiled and not kernel.products))
         faults += is_short
         if share >= HOT / 4:

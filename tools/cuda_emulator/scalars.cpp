@@ -167,6 +167,8 @@ Table all_scalars() {
   DEFINE("dp4a.u32.s32", T, c + dot_of_bytes<u8, int8_t>(a, b));
   DEFINE("dp4a.s32.u32", T, c + dot_of_bytes<int8_t, u8>(a, b));
   DEFINE("dp4a.s32.s32", T, c + dot_of_bytes<int8_t, int8_t>(a, b));
+  DEFINE("dp2a.lo.u32.u32", T, c + u16(a) * u8(b) + (a >> 16) * u8(b >> 8));
+  DEFINE("dp2a.lo.s32.s32", T, c + int16_t(a) * int8_t(b) + int16_t(a >> 16) * int8_t(b >> 8));
   DEFINE("prmt.u32", T, permute_bytes(a, b, c));
   DEFINE("shf.l.wrap.u32", T, (y << 32 | a) << (c & 31) >> 32);
   DEFINE("shf.r.wrap.u32", T, (y << 32 | a) >> (c & 31));

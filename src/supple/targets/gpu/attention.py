@@ -65,7 +65,7 @@ class _Tiling:
         if self.on_tensor_cores:
             query, key, value = (staged_bytes(x, *shape, self.dtype) for x, shape in zip(operands, shapes, strict=True))
             return query + 2 * (key + value)
-        exchanged = self.queries * (self.sharing + self.keys + 1) * dtypes.itemsize(self.dtype)
+        exchanged = self.queries * (2 * self.sharing + self.keys) * dtypes.itemsize(self.dtype)
         return sum(tile_bytes(*shape, self.dtype) for shape in shapes) + exchanged + 32
 
 
@@ -268,7 +268,7 @@ class _InSharedMemory(_Thread):
 
     def add_values(self, results: Buffer, weights: Buffer) -> None:
         loops, tiling = self.loops, self.tiling
-        shared = loops.allocate("weights", (tiling.queries, tiling.keys + 1), weights.dtype, "shared")
+        shared = loops.allocate("weights", (tiling.queries, tiling.keys + tiling.sharing), weights.dtype, "shared")
         with self.each(weights) as slot:
             loops.store(shared, (self.row(0), self.place(slot)[1]), weights[slot])
         barrier(loops)

@@ -43,8 +43,3 @@ def test_a_cache_that_is_off_is_not_made(tmp_path, monkeypatch, compiles):
     monkeypatch.setenv("SUPPLE_NO_CACHE", "1")
     assert library.runtime_object() == b"code"
     assert not any(tmp_path.iterdir())
-
-
-def test_the_run_time_builds_for_aarch64(monkeypatch):
-    monkeypatch.setattr("platform.machine", lambda: "aarch64")
-    assert "isb" in jit.assembly(library.runtime_module(), "aarch64-linux-gnu", optimize=False)

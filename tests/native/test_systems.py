@@ -52,6 +52,7 @@ def test_the_pool_orders_memory_on_aarch64():
     code = dict(zip(functions[1::2], functions[2::2], strict=True))
     assert code["supple_share_loop"].count("dmb\tish") >= 2 and "ldar" in code["supple_share_loop"]
     assert all(word in code["supple_take_tasks"] for word in ("ldaxr", "stlxr"))
+    assert any("isb" in text for text in code.values())  # the pause of a spinning thread
 
 
 def kernels_for(target):

@@ -77,14 +77,14 @@ def test_half_precision_uses_tensor_cores_and_spills_nothing(dtype, architecture
     module = supple.Module({name: one["main"] for name, one in half_precision(dtype).items()})
     compiled = compile_cuda(code_of(module, architecture).source, architecture)
     functions, kind = compiled.ptx.split(".entry")[1:], dtype.replace("loat", "")
-    assert len(functions) == len(module.functions)
-    for function in functions:
-        assert f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32" in function
-        assert re.search(r"ld\.global(\.nc)?\.v4\.[ub]32", function)
+    tiled = [text for text in functions if f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32" in text]
+    assert len(tiled) == len(module.functions)  # the others serve a few rows
+    assert all("cp.async.cg" in text and "ldmatrix" in text for text in tiled)
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", compiled.log)
     assert usage == [("0", "0", "0")] * len(functions)
 
 
-def test_older_gpus_multiply_halves_without_tensor_cores():
-    source = code_of(half_precision("float16")["linear"], "sm_75").source
-    assert "mma" not in compile_cuda(source, "sm_75").ptx
+@pytest.mark.parametrize(("dtype", "shapes"), [("float16", {"m16n8k8"}), ("bfloat16", set())])
+def test_older_gpus_use_only_the_products_that_they_have(dtype, shapes):
+    ptx = compile_cuda(code_of(half_precision(dtype)["large_linear"], "sm_75").source, "sm_75").ptx
+    assert set(re.findall(r"mma\.sync\.aligned\.(\w+)", ptx)) == shapes and "cp.async" not in ptx

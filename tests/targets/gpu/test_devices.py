@@ -258,7 +258,8 @@ def test_memory_is_reused():
         ("opencl -max_threads=64", "unknown option 'max_threads'; the options are device, max-threads, shared-bytes"),
         ("opencl -device=first", "a device id is an integer"),
         ("cuda -arch=hopper", "written like sm_90"),
-        ("cuda -arch=sm_11", "NVRTC cannot compile for sm_11"),
+        ("cuda -arch=sm_70", "sm_70 is too old: Supple needs a GPU of sm_75 or later"),
+        ("cuda -arch=sm_99", "NVRTC cannot compile for sm_99"),
         ("llvm", "reverse is scheduled for a GPU"),
     ],
 )

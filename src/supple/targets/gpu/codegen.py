@@ -256,7 +256,7 @@ class _FunctionEmitter(ExprEmitter):
             forms = {"local": "get<{0}>({1})", "shared": "*(const {0}*)({1})"}
             value = forms.get(_scope(source), "({0})*(const {0}_cell*)({1})").format(type_, start + offset)
             value = f"{reads} ? {value} : {type_}{{}}" if reads else value
-            forms = {"local": "put({1}, {2});", "shared": "*({0}*)({1}) = {2};"}
+            forms = {"local": "put({1}, {2});", "shared": "put_shared({1}, {2});"}
             text = forms.get(_scope(target), "*({0}_cell*)({1}) = {2};").format(type_, end + offset, value)
             self.line(f"if ({writes}) {text}" if writes else text)
 

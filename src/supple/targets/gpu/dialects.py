@@ -97,6 +97,12 @@ template <class T> HELPER T get(const void* local) {{ T x; memcpy(&x, local, siz
 template <class T> HELPER void put(void* local, T x) {{ memcpy(local, &x, sizeof x); }}
 HELPER u32 word_of(u16 a, u16 b) {{ u32 y; asm("mov.b32 %0, {{%1, %2}};" : "=r"(y) : "h"(a), "h"(b)); return y; }}
 HELPER u32 word_of(u8 a, u8 b, u8 c, u8 d) {{ return a | b << 8 | c << 16 | (u32)d << 24; }}
+// Written as an assignment, a vector of which some lanes are known would be stored in pieces, which share banks.
+HELPER void put_shared(void* shared, uint4 x) {{
+  asm volatile("st.shared.v4.b32 [%0], {{%1, %2, %3, %4}};"
+               :: "r"((u32)__cvta_generic_to_shared(shared)), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+}}
+template <class T> HELPER void put_shared(void* shared, T x) {{ *(T*)shared = x; }}
 #define exchange(x, distance) __shfl_xor_sync(~0u, x, distance)
 #if __CUDA_ARCH__ >= 800 && !defined({MISALIGNED})
 HELPER void copy_ahead(void* shared, const void* global, bool is_inside) {{
@@ -107,7 +113,7 @@ HELPER void copy_ahead(void* shared, const void* global, bool is_inside) {{
 #define WAIT_FOR_COPIES(behind) asm volatile("cp.async.commit_group; cp.async.wait_group " #behind ";" ::: "memory")
 #else
 HELPER void copy_ahead(void* shared, const void* global, bool is_inside) {{
-  *(uint4*)shared = is_inside ? (uint4)*(const uint4_cell*)global : uint4{{}};
+  put_shared(shared, is_inside ? (uint4)*(const uint4_cell*)global : uint4{{}});
 }}
 #define WAIT_FOR_COPIES(behind)
 #endif

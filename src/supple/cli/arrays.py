@@ -76,7 +76,6 @@ def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[A
 
 def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     import numpy as np
-    import safetensors.numpy
 
     if path.suffix == ".npy" and len(arrays) != 1:
         raise SuppleValueError(f"{path} holds one array, but there are {len(arrays)}: use .npz or .safetensors")
@@ -91,6 +90,8 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.save(member, array)
         else:
+            import safetensors.numpy
+
             # safetensors writes the memory as it lies, whatever the strides.
             file.write(safetensors.numpy.save({name: np.asarray(x, order="C") for name, x in arrays.items()}))
 

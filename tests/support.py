@@ -1,5 +1,8 @@
-"""Checks that hold for every module at every stage of a pipeline."""
+"""Checks that hold for every module at every stage of a pipeline, and a way to start Python."""
 
+import os
+import subprocess
+import sys
 from collections.abc import Iterator
 
 import supple
@@ -7,6 +10,13 @@ from supple.ir.equality import first_difference
 from supple.ir.verify import verify
 from supple.passes.base import Pass, Sequential, pass_name
 from supple.script import parse
+
+
+def python(*arguments, **variables):
+    """Runs another process of this Python, which may itself be under an emulator."""
+    emulator = filter(None, [os.environ.get("SUPPLE_TEST_EMULATOR")])
+    command = [*emulator, sys.executable, *map(str, arguments)]
+    return subprocess.run(command, input="", capture_output=True, encoding="utf-8", env=os.environ | variables)
 
 
 def assert_same(actual, expected) -> None:

@@ -2,8 +2,6 @@
 
 import ctypes
 import gc
-import os
-import subprocess
 import sys
 import threading
 import time
@@ -20,15 +18,10 @@ from supple.native import cache_folder
 from supple.native.systems import host_system
 from supple.runtime.cpus import default_thread_count
 from supple.script import R, parse
+from tests.support import python
 
 RANDOM = np.random.default_rng(0)
 IMAGE = RANDOM.standard_normal((2, 32, 20, 20), np.float32)
-
-
-def python(*arguments, **variables):
-    emulator = filter(None, [os.environ.get("SUPPLE_TEST_EMULATOR")])
-    command = [*emulator, sys.executable, *map(str, arguments)]
-    return subprocess.run(command, input="", capture_output=True, encoding="utf-8", env=os.environ | variables)
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,9 @@
-import subprocess
-import sys
 import threading
 
 import pytest
 
 from supple.native.workers import Workers
+from tests.support import python
 
 
 def test_results_and_errors_come_back():
@@ -46,4 +45,4 @@ with builder.function("main", [x]):
     builder.emit_func_output(R.matmul(x, R.const(np.ones((8, 8), np.float32))))
 atexit.register(lambda: print(supple.compile(builder.get())(np.ones((9, 8), np.float32)).sum()))
 """
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "576.0\n"
+    assert python("-c", code).stdout == "576.0\n"

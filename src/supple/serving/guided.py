@@ -12,7 +12,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from supple.errors import SuppleValueError
-from supple.llm.program import Logits
+from supple.llm.program import Draw, Logits
 from supple.llm.scores import best, log_softmax
 from supple.llm.search import Prompt, Single
 from supple.llm.settings import Settings
@@ -76,6 +76,9 @@ class Guided(Single):
         self.logprobs: list[list[tuple[int, float]]] = []
         """For each new token: that, and then the likeliest ones. They are the model's, before any setting."""
         self.is_complete = False  # by its schema
+
+    def draw(self, end: int) -> Draw | None:
+        return super().draw(end) if self._guide == Guide() and self._matcher is None else None
 
     def _choose(self, logits: Logits) -> None:
         guide, (scores,) = self._guide, logits

@@ -98,7 +98,10 @@ def test_the_server(tmp_path):
     small_llama(vocab_size=len(tokenizer := byte_tokenizer())).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     request, answers = {"model": "small", "prompt": "Once upon", "max_tokens": 5, "temperature": 0}, []
+    schema = {"type": "json_schema", "json_schema": {"schema": {"enum": ["yes"]}}}
+    extras = {}, {"response_format": schema}, {"frequency_penalty": 2, "presence_penalty": 2}, {"logprobs": 0}
     for target in (None, GPU):
         with TestClient(create_app(open_model(str(tmp_path), None, 64, target), "small", None)) as client:
-            answers.append(client.post("/v1/completions", json=request).json()["choices"][0]["text"])
-    assert answers[0] == answers[1] != ""
+            choices = [client.post("/v1/completions", json=request | x).json()["choices"][0] for x in extras]
+            answers.append([(x["text"], x["logprobs"] and x["logprobs"]["tokens"]) for x in choices])
+    assert answers[0] == answers[1] and answers[1][0][0] and answers[1][1][0] == '"yes"' and answers[1][3][1]

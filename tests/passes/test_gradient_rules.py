@@ -95,6 +95,13 @@ ROWS = [
         *all_pairs([0.7, 2.5], [-1.5, 0.3]),
     ),
     each("power:pow maximum minimum log_add_exp:logaddexp", *all_pairs([0.0, 2.0], [0.0, 2.0]), suffix="-ties"),
+    each("atan2", *all_pairs([0.0, 2.0], [0.0, 1.0]), suffix="-origin"),
+    row(
+        "std",
+        lambda x: [ops.std(x, 1), ops.std(x, 0, True, 1), ops.std(x)],
+        lambda x: [x.std(1, correction=0), x.std(0, keepdim=True), x.std(correction=0)],
+        given([[2.0, 2.0, 2.0], [2.0, -1.0, 0.5]]),
+    ),
     each("relu relu6 leakyrelu:leaky_relu elu selu", KINKS, namespace=ops.nn),
     each("silu softplus elu gelu", FAR, namespace=ops.nn, suffix="-far"),
     each("sigmoid tanh abs", FAR, suffix="-far"),

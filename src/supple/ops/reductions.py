@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
-from supple import arith, dtypes
+from supple import arith, dtypes, ops
 from supple.arith import Dim
+from supple.ir.expr import Expr as Value
 from supple.ir.types import show_shape
+from supple.ir.values import dtype_of, rank_of
 from supple.kernel.expr import Expr, Reduction
 from supple.kernel.scalar import apply, as_expr, cast, select
 from supple.kernel.tensor import Requirement, Tensor, compute, reduce, require
 from supple.ops import validate
 from supple.ops.arithmetic import is_infinite
 from supple.ops.broadcasting import converted, elementwise, require_broadcast
-from supple.ops.define import operator
+from supple.ops.define import gradient_of, operator
 from supple.ops.validate import FLOAT, NUMERIC, Axes, Sizes
 
 T = TypeVar("T")
@@ -132,6 +134,18 @@ def variance(x: Tensor, axis: Axes | None = None, keepdims: bool = False, correc
 @operator()
 def std(x: Tensor, axis: Axes | None = None, keepdims: bool = False, correction: float = 0) -> Tensor:
     return elementwise(lambda value: apply("sqrt", value), _variance(x, axis, keepdims, correction), result=x.dtype)
+
+
+@gradient_of(std)
+def _std_gradient(
+    gradient: Value, result: Value, x: Value, axis: Axes | None, keepdims: bool, correction: float
+) -> list[Value]:
+    """It is 0 for equal elements, as in PyTorch, where that of the root is infinite."""
+    axes, wide = validate.axes(axis, rank_of(x)), ops.astype(x, "float64")
+    gradient, result = (ops.astype(y if keepdims else ops.expand_dims(y, axes), "float64") for y in (gradient, result))
+    count = ops.maximum(ops.sum(ops.ones_like(wide), axes, True) - correction, 0)
+    slope = ops.where(ops.equal(result, 0), 0, gradient / (result * count))
+    return [ops.astype(slope * (wide - ops.mean(wide, axes, True)), dtype_of(x))]
 
 
 @operator()

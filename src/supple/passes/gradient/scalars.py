@@ -29,6 +29,12 @@ def _share(own: Expr, other: Expr) -> Expr:
     return select(own < other, const(0, own.dtype), select(apply("eq", own, other), const(0.5, own.dtype), 1))
 
 
+def _turn(own: Expr, other: Expr) -> Expr:
+    """Of an angle. At the origin it is 0, as in PyTorch."""
+    square = own * own + other * other
+    return select(apply("eq", square, 0), 0, own / square)
+
+
 def _by_base(x: Expr, power: Expr, _: Expr) -> Expr:
     return select(apply("eq", power, 0), 0, power * apply("pow", x, power - 1))
 
@@ -49,7 +55,7 @@ _SLOPES: dict[str, tuple[Callable[..., Expr | float], ...]] = {
     "max": (lambda a, b, y: _share(a, b), lambda a, b, y: _share(b, a)),
     "min": (lambda a, b, y: _share(b, a), lambda a, b, y: _share(a, b)),
     "pow": (_by_base, _by_exponent),
-    "atan2": (lambda a, b, y: b / (a * a + b * b), lambda a, b, y: -a / (a * a + b * b)),
+    "atan2": (lambda a, b, y: _turn(b, a), lambda a, b, y: -_turn(a, b)),
     "neg": (lambda x, y: -1,),
     "abs": (lambda x, y: cast(x > 0, x.dtype) - cast(x < 0, x.dtype),),
     "sqrt": (lambda x, y: 0.5 / y,),

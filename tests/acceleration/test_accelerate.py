@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import supple
@@ -30,7 +31,7 @@ def calls(monkeypatch):
             own.append(tuple(tensors[0].shape))
             return executable(*tensors)
 
-        call.state = executable.state
+        call.state, call.program = executable.state, executable.program
         return call
 
     monkeypatch.setattr(forward, "compile", compiling)
@@ -105,6 +106,57 @@ def test_gradients_are_there_in_evaluation_mode(calls):
     assert calls == [[(5, 128)]]
 
 
+class Scaling(nn.Module):
+    def __init__(self, is_random=False):
+        super().__init__()
+        self.linear, self.scale, self.is_random = nn.Linear(4, 4), 2.0, is_random
+
+    def forward(self, x, kept=None):
+        y = nn.functional.dropout(self.linear(x.mul_(3)), training=self.training or self.is_random) * self.scale
+        if kept is not None:
+            kept.append(y)
+        return y
+
+
+def test_gradients_are_those_of_the_call_whatever_changes_before_backward():
+    reference = Scaling().eval()
+    models = supple.accelerate(copy.deepcopy(reference)), reference
+    for model in models:
+        y = model(x := torch.ones(3, 4))
+        model.train().scale = 5.0
+        y.sum().backward() if model is reference else (x.zero_(), y.sum().backward())
+        assert model.training and model.scale == 5
+    assert_close(*(model.linear.weight.grad for model in models))
+
+
+def test_random_numbers_are_not_drawn_again_for_gradients(calls):
+    model = supple.accelerate(Scaling(is_random=True).eval())
+    with pytest.warns(supple.FallbackWarning, match="draws random numbers while gradients are on"):
+        (y := model(torch.ones(9, 4))).sum().backward()
+    assert_close(model.linear.bias.grad, (y != 0).sum(0) * 4.0)
+    with torch.no_grad():
+        model(torch.ones(5, 4))
+    assert calls == [[(5, 4)]]
+
+
+def test_a_list_that_the_model_changes_is_the_callers():
+    model = supple.accelerate(Scaling().eval())
+    with pytest.warns(supple.FallbackWarning, match="changes a list or a dict that it is given"):
+        for kept in ([], []):
+            assert model(torch.ones(3, 4), kept) is kept[0]
+
+
+def test_transforms_run_in_pytorch():
+    def derivatives(model):
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
+        return tangent, torch.func.grad(lambda x: model(x).sum())(x), torch.vmap(model)(x[None])
+
+    x = torch.randn(3, 128)
+    with pytest.warns(supple.FallbackWarning, match="under torch.func or forward-mode gradients"):
+        assert_close(derivatives(supple.accelerate(mlp())), derivatives(mlp()))
+
+
 class Branching(nn.Module):
     def forward(self, x, scale=1):
         return x * scale if x.shape[0] > 4 else x.cumsum(0).numpy().tolist() if scale == 0 else -x
@@ -138,6 +190,24 @@ def test_padding_costs_nothing_on_the_side_where_it_changes_nothing(calls):
     assert calls == [[(1, 1), (1, 80), (3, 6), (4, 90)]]
 
 
+class Texts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(96, 8, padding_idx=0)
+
+    def forward(self, input_ids, attention_mask, other_ids=None):
+        if other_ids is None:
+            return self.table(input_ids).sum(1)
+        return self.table(other_ids) + (self.table(input_ids) * attention_mask[..., None]).sum(1, True)
+
+
+@torch.no_grad()
+def test_what_lies_under_the_mask_is_kept_if_it_counts():
+    model, mask = supple.accelerate(Texts().eval()), (torch.arange(8) < torch.tensor([[3], [5]])).long()
+    for args in ((prompt(2, 8), mask), (prompt(2, 8), mask, prompt(2, 8, seed=1))):
+        assert_close(model(*args), eager(model, *args), **CLOSE)
+
+
 def test_rows_are_grouped_for_the_fewest_tokens():
     assert padding._groups(torch.tensor([50, 10, 51, 12, 200, 11]).numpy()) == [[4], [0, 2], [1, 5, 3]]
 
@@ -164,6 +234,9 @@ def test_generate_goes_through_the_engine_with_the_defaults_of_transformers():
     for own in (model, reference):
         own.generation_config = transformers.GenerationConfig(pad_token_id=0, repetition_penalty=1.5)
     assert torch.equal(model.generate(tokens), reference.generate(tokens))
+    padded = torch.tensor([[0, 0, 0, 6], [7, 8, 9, 10]])
+    for options in ({"forced_bos_token_id": 3}, {"min_length": 6, "eos_token_id": list(range(1, 250))}):
+        assert torch.equal(model.generate(padded, **options), reference.generate(padded, **options))
     options = {"num_beams": 2, "max_length": 9, "return_dict_in_generate": True, "output_scores": True}
     found, expected = model.generate(input_ids=tokens, **options), reference.generate(input_ids=tokens, **options)
     assert type(found) is type(expected)

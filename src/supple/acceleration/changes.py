@@ -19,8 +19,8 @@ _READ_AT_EACH_CALL = "generation_config"
 
 class Changes:
     def __init__(self, module: torch.nn.Module) -> None:
-        self._module, self._attributes = module, Snapshot(module)
-        self._tensors = list({id(x): x for _, x in self._attributes.tensors() if x.layout == torch.strided}.values())
+        self._module, self.attributes = module, Snapshot(module)
+        self._tensors = list({id(x): x for _, x in self.attributes.tensors() if x.layout == torch.strided}.values())
         self._places = self._current_places()
         on_host = [x for x in self._tensors if x.is_cpu]
         # The storages are held, so that the watched memory stays mapped and no other tensor gets its address.
@@ -35,11 +35,11 @@ class Changes:
 
     def accept_attributes(self) -> None:
         """Tracing may leave marks on a module, as a first call does."""
-        self._attributes = Snapshot(self._module)
+        self.attributes = Snapshot(self._module)
 
     def happened(self) -> bool:
-        if self._attributes.has_changed():
-            if not all(slot.name.startswith(_READ_AT_EACH_CALL) for slot in self._attributes.changes()):
+        if self.attributes.has_changed():
+            if not all(slot.name.startswith(_READ_AT_EACH_CALL) for slot in self.attributes.changes()):
                 return True
             self.accept_attributes()
         if self._places != self._current_places() or self._watch.saw_a_write():

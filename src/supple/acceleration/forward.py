@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from operator import is_
 from typing import Any
 
 import torch
@@ -11,14 +12,15 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 from torch.utils.dlpack import from_dlpack as to_torch
 
-from supple.acceleration.gradients import with_gradients
+from supple.acceleration.gradients import Recomputation, is_transformed
 from supple.acceleration.method import Method, NotCompiled
 from supple.acceleration.padding import Padding
 from supple.compiler import compile
-from supple.errors import SuppleError
+from supple.errors import SuppleError, UnsupportedError
 from supple.frontends.torch.devices import choose_target
 from supple.ir.device import VDevice
 from supple.runtime.layouts import from_dlpack
+from supple.runtime.registry import DRAW
 from supple.runtime.structure import baked
 from supple.runtime.tensor import Device, Tensor
 
@@ -27,7 +29,7 @@ _MOST_VARIANTS = 8  # for one form of arguments, whose sizes the model branches 
 Tensors = Sequence[torch.Tensor]
 
 
-class _UntraceableError(Exception):
+class _UntraceableError(UnsupportedError):
     pass
 
 
@@ -36,6 +38,7 @@ class _Variant:
     executable: Callable[..., Any]
     padding: Padding | None
     device: Device
+    draws: bool
 
     def __call__(self, tensors: Tensors) -> Any:
         if not self.device.is_cpu and all(x.is_cpu for x in tensors):
@@ -61,34 +64,62 @@ class Forward(Method):
     __slots__ = ()
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kwargs = dict(sorted(kwargs.items()))
-        leaves, structure = pytree.tree_flatten((args, kwargs))
+        if is_transformed():
+            raise NotCompiled("it is called under torch.func or forward-mode gradients")
+        ordered = dict(sorted(kwargs.items()))
+        leaves, structure = pytree.tree_flatten((args, ordered))
         places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         tensors, key = [leaves[at] for at in places], (structure, *map(_kind, leaves))
+        constants = [None if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 
         def plain(tensors: Tensors) -> Any:
             given = dict(zip(places, tensors, strict=True))
-            args, kwargs = pytree.tree_unflatten([given.get(at, x) for at, x in enumerate(leaves)], structure)
-            return self.plain(*args, **kwargs)
+            before = [given.get(at, x) for at, x in enumerate(constants)]
+            args, kwargs = pytree.tree_unflatten(before, structure)
+            result = self.plain(*args, **kwargs)
+            after, form = pytree.tree_flatten((args, kwargs))
+            if form != structure or not all(map(is_, before, after)):
+                raise _UntraceableError("it changes a list or a dict that it is given")
+            return result
 
         variants = self._current().setdefault(key, [])
+        again = Recomputation(self._module, tensors) if torch.is_grad_enabled() else None
+        again = again if again and again.is_needed else None
         detached = [x.detach() if x.requires_grad else x for x in tensors]
         with torch.no_grad():
             try:
-                result = self._result(variants, detached, plain, lambda: self._names(args, kwargs))
+                result = self._result(variants, detached, plain, lambda: self._names(args, ordered), bool(again))
             except _UntraceableError as error:
                 failure = str(error)
             else:
                 failure = ""
         if failure:
-            result = plain(tensors)  # an error here is that of a bad input, which says nothing of later calls
+            result = self.plain(
+                *args, **kwargs
+            )  # an error here is that of a bad input, and says nothing of later calls
             variants.append(failure)
             self._warn(failure)
             return result
-        return with_gradients(result, self._module, tensors, plain) if torch.is_grad_enabled() else result
+        return again.attached(result, self._as_now(plain)) if again else result
+
+    def _as_now(self, plain: Callable[[Tensors], Any]) -> Callable[[Tensors], Any]:
+        """`plain` for the attributes and the mode that the module has now, whatever becomes of them."""
+        assert self._changes is not None
+        attributes = self._changes.attributes
+
+        def later(tensors: Tensors) -> Any:
+            with self._lock, attributes.restored():
+                return plain(tensors)
+
+        return later
 
     def _result(
-        self, variants: list[Any], tensors: Tensors, plain: Callable[[Tensors], Any], names: Callable[[], list[str]]
+        self,
+        variants: list[Any],
+        tensors: Tensors,
+        plain: Callable[[Tensors], Any],
+        names: Callable[[], list[str]],
+        must_repeat: bool,
     ) -> Any:
         """`variants` ends with a reason once no more are to be compiled."""
         tried = 0
@@ -97,6 +128,8 @@ class Forward(Method):
                 tried += 1
                 if isinstance(variant, str):
                     raise NotCompiled(variant)
+                if must_repeat and variant.draws:
+                    raise NotCompiled("it draws random numbers while gradients are on")
                 try:
                     return variant(tensors)
                 except SuppleError:  # other sizes than it holds for, or a bad input
@@ -134,7 +167,8 @@ class Forward(Method):
                 if executable.state:
                     return f"it writes to {next(iter(executable.state))}"
                 padding = Padding.of(plain, examples, names) if target.is_host else None
-                return _Variant(executable, padding, Device(place.device_type, place.vdevice_id))
+                device = Device(place.device_type, place.vdevice_id)
+                return _Variant(executable, padding, device, DRAW in executable.program.callbacks)
         raise _UntraceableError(reason)
 
 

@@ -33,6 +33,8 @@ class Generate(Method):
         streamer, settings = options.pop("streamer", None), self._settings(options)
         if tensors["attention_mask"] is None:
             tensors["attention_mask"] = _inferred_mask(given[0], settings)
+        if not self._has_encoder:
+            settings |= _counting_padding(settings, given[0].shape[1])
         if streamer is not None and (settings.get("num_beams") or 1) > 1:
             raise NotCompiled("")  # transformers refuses that
         generator = self._generator(given[0], tensors["decoder_input_ids"], settings)
@@ -100,6 +102,14 @@ class Generate(Method):
                 "beam_indices": result.beam_indices,
             }
         return getattr(generation, kind)(**fields)
+
+
+def _counting_padding(settings: dict[str, Any], length: int) -> dict[str, Any]:
+    """transformers counts a row's padding in its length, and the engine does not."""
+    changed: dict[str, Any] = {"forced_bos_token_id": None} if length > 1 else {}
+    if isinstance(shortest := settings.get("min_length"), int) and settings.get("min_new_tokens") is None:
+        changed["min_new_tokens"] = max(shortest - length, 0)
+    return changed
 
 
 def _inferred_mask(given: torch.Tensor, settings: dict[str, Any]) -> torch.Tensor | None:

@@ -6,7 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._C._functorch import peek_interpreter_stack
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
+
+Tensors = Sequence[torch.Tensor]
+
+
+def is_transformed() -> bool:
+    """Whether tensors may carry a tangent or a batch of `torch.func`, which compiled code would lose."""
+    return peek_interpreter_stack() is not None or forward_ad._current_level >= 0
 
 
 def _floats(result: Any) -> list[torch.Tensor]:
@@ -15,33 +24,41 @@ def _floats(result: Any) -> list[torch.Tensor]:
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, results: list[torch.Tensor], again: Callable[[], Any], *sources: torch.Tensor) -> Any:
+    def forward(context: Any, results: list[torch.Tensor], again: Callable[[], Any], *read: torch.Tensor) -> Any:
         context.again = again
-        context.save_for_backward(*sources)  # which refuses a gradient once one of them has been written to
+        context.save_for_backward(*read)  # which refuses a gradient once one of them has been written to
         context.set_materialize_grads(False)
         return tuple(x.detach() for x in results)
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
-        sources, is_differentiated = context.saved_tensors, torch.is_grad_enabled()
+        read, is_differentiated = context.saved_tensors, torch.is_grad_enabled()
         with torch.enable_grad():
             pairs = zip(_floats(context.again()), gradients, strict=True)
         if not (used := [(x, gradient) for x, gradient in pairs if gradient is not None and x.requires_grad]):
-            return None, None, *[None] * len(sources)
-        results, given = zip(*used, strict=True)
-        found = torch.autograd.grad(results, sources, given, allow_unused=True, create_graph=is_differentiated)
-        return None, None, *found
+            return None, None, *[None] * len(read)
+        (results, given), sources = zip(*used, strict=True), [x for x in read if x.requires_grad]
+        found = iter(torch.autograd.grad(results, sources, given, allow_unused=True, create_graph=is_differentiated))
+        return None, None, *(next(found) if x.requires_grad else None for x in read)
 
 
-def with_gradients(
-    result: Any, module: torch.nn.Module, tensors: Sequence[torch.Tensor], plain: Callable[[Any], Any]
-) -> Any:
-    """`plain` computes `result` from the arguments `tensors` in PyTorch."""
-    # Views keep the gradient of an argument from what it was made of, which may be a weight too.
-    given = [x.view_as(x) if x.requires_grad else x for x in tensors]
-    sources, floats = [x for x in (*given, *module.parameters()) if x.requires_grad], _floats(result)
-    if not sources or not floats:
-        return result
-    tracked = _Recomputed.apply(floats, lambda: plain(given), *sources)  # type: ignore[no-untyped-call]
-    replaced = dict(zip(map(id, floats), tracked, strict=True))
-    return pytree.tree_map(lambda x: replaced.get(id(x), x), result)
+class Recomputation:
+    """What a call of `module` reads, taken before that call."""
+
+    def __init__(self, module: torch.nn.Module, tensors: Tensors) -> None:
+        # The model or its caller may write to an argument. A copy also keeps its gradient from what it was made of.
+        self._given = [x.clone() for x in tensors]
+        self._read = [x for x in (*self._given, *module.parameters(), *module.buffers()) if not x.is_inference()]
+        self.is_needed = any(x.requires_grad for x in self._read)
+
+    def attached(self, result: Any, plain: Callable[[Tensors], Any]) -> Any:
+        """`plain` computes `result` from the arguments in PyTorch."""
+
+        def again() -> Any:
+            return plain([x.clone() for x in self._given])
+
+        if not (floats := _floats(result)):
+            return result
+        tracked = _Recomputed.apply(floats, again, *self._read)  # type: ignore[no-untyped-call]
+        replaced = dict(zip(map(id, floats), tracked, strict=True))
+        return pytree.tree_map(lambda x: replaced.get(id(x), x), result)

@@ -19,6 +19,8 @@ Tensors = Sequence[torch.Tensor]
 _CALL = 16  # tokens that take as long as a call does without any, since it reads all weights
 _TRIED, _ADDED = 5, 4  # tokens, and padding
 _SAME = 1e-4
+# These describe the text. Any other tensor beside that may be a second text, which only happens to be as long.
+_COMPANIONS = ("attention_mask", "position_ids", "token_type_ids")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Padding:
     def of(plain: Callable[[Tensors], Any], examples: Tensors, names: Sequence[str]) -> Padding | None:
         if "attention_mask" not in names or examples[mask := names.index("attention_mask")].ndim != 2:
             return None
+        if len(set(names)) < len(names) or len(set(names).difference(_COMPANIONS)) > 1:
+            return None
         if any(x.shape[:2] != examples[mask].shape for x in examples) or not examples[mask].any():
             return None
         row = examples[mask].nonzero()[0, 0]
@@ -38,7 +42,7 @@ class Padding:
         bare = [x[row, places][None] for x in examples]
         try:
             expected = pytree.tree_leaves(plain(bare))
-            padded = {side: pytree.tree_leaves(plain(_padded(bare, side))) for side in ("right", "left")}
+            padded = {side: pytree.tree_leaves(plain(_padded(bare, mask, side))) for side in ("right", "left")}
         except Exception:  # a model fails in any way at lengths that it was not written for
             return None
         if not all(isinstance(x, torch.Tensor) and x.shape[:1] == (1,) for x in expected):
@@ -77,14 +81,17 @@ class Padding:
         return pytree.tree_unflatten(results, structure)
 
 
-def _padded(tensors: Tensors, side: str) -> Tensors:
-    """As two rows, so that a result which has one all the same is seen not to have a batch."""
+def _padded(tensors: Tensors, mask: int, side: str) -> Tensors:
+    """With real tokens under the mask, since zeros may count for nothing in a model that ignores it.
 
-    def padded(x: torch.Tensor) -> torch.Tensor:
-        parts = [x, x.new_zeros((1, _ADDED, *x.shape[2:]))]
+    As two rows, so that a result which has one all the same is seen not to have a batch.
+    """
+
+    def padded(at: int, x: torch.Tensor) -> torch.Tensor:
+        parts = [x, torch.zeros_like(x[:, :_ADDED]) if at == mask else x[:, :_ADDED]]
         return torch.cat([torch.cat(parts if side == "right" else parts[::-1], 1)] * 2)
 
-    return list(map(padded, tensors))
+    return [padded(at, x) for at, x in enumerate(tensors)]
 
 
 def _cut(x: torch.Tensor, axes: Sequence[int], cut: slice) -> torch.Tensor:

@@ -268,6 +268,12 @@ class Program:
     natives: tuple[str, ...] = ()
     """The symbols of the C functions that it calls."""
 
+    @property
+    def callbacks(self) -> list[str]:
+        """The names of the functions that it calls in Python."""
+        instructions = (instruction for function in self.functions for instruction in walk(function.body))
+        return list(dict.fromkeys(x.name for x in instructions if isinstance(x, Callback)))
+
 
 def wrap(value: int) -> int:
     """`value` as a signed word."""

@@ -26,7 +26,6 @@ from supple.pipeline import Sequential, get_default_pipeline
 from supple.runtime.emit import emit_program
 from supple.runtime.executable import Executable
 from supple.runtime.origin import bytes_of
-from supple.runtime.program import Callback, walk
 from supple.runtime.registry import DRAW
 from supple.runtime.structure import parameter_names, state_names
 from supple.standalone import elf
@@ -120,8 +119,7 @@ def _leaves(type_: Type) -> Iterator[Type]:
 def _check_is_self_contained(lowered: Lowered) -> None:
     if not all(target.is_host for target in lowered.kernels):
         raise UnsupportedError("C export is for CPUs, and this module has kernels for a GPU")
-    instructions = (instruction for function in lowered.program.functions for instruction in walk(function.body))
-    names = dict.fromkeys(x.name for x in instructions if isinstance(x, Callback))
+    names = lowered.program.callbacks
     if DRAW in names:
         raise UnsupportedError(
             "this model draws random numbers with PyTorch, which C export cannot call: "

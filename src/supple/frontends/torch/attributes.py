@@ -137,6 +137,17 @@ class Snapshot:
         for slot, value in self.changes().items():
             slot.set(value)
 
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Within this block, each slot holds what it held then."""
+        current = {slot: slot.get() for slot in self.changes()}
+        self.restore()
+        try:
+            yield
+        finally:
+            for slot, value in current.items():
+                slot.set(value)
+
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Each with the name of a place that holds it."""
         for slot, value in self.items():

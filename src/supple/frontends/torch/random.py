@@ -21,9 +21,8 @@ from supple.frontends.torch.tensors import inverse, memory_order
 from supple.frontends.torch.twister import bernoulli
 from supple.ir.expr import OPERATORS, Expr
 from supple.ir.types import TensorType
-from supple.runtime.registry import register_func
+from supple.runtime.registry import DRAW, register_func
 
-_CALLBACK = "torch.draw"
 DRAWS = frozenset({
     "rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm", "random", "bernoulli",
     "binomial", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal", "normal_functional",
@@ -72,7 +71,7 @@ def draw(op: OpOverload[..., Any], node: Node, value_of: Callable[[Node], Any], 
         encode(node.args),
         {k: encode(x) for k, x in keywords.items()},
     ]
-    drawn: Expr = OPERATORS["call_packed"](_CALLBACK, json.dumps(call), *values, sinfo_args=result)
+    drawn: Expr = OPERATORS["call_packed"](DRAW, json.dumps(call), *values, sinfo_args=result)
     return drawn
 
 
@@ -92,10 +91,10 @@ def _draw(call: str, *values: Any) -> torch.Tensor:
 
     name, overload, args, kwargs = json.loads(call)
     if name not in DRAWS:
-        raise SuppleValueError(f"{_CALLBACK}: {name!r} draws no random numbers")
+        raise SuppleValueError(f"{DRAW}: {name!r} draws no random numbers")
     op = bernoulli if (name, overload) == ("bernoulli", "p") else getattr(getattr(torch.ops.aten, name), overload)
     drawn: torch.Tensor = op(*decode(args), **{key: decode(x) for key, x in kwargs.items()})
     return drawn.contiguous()
 
 
-register_func(_CALLBACK, _draw)
+register_func(DRAW, _draw)

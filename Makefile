@@ -13,9 +13,11 @@ LOWEST_TESTS ?= tests/cli tests/frontends/onnx tests/llm/test_generator.py tests
 TORCH := $(shell sed -n "s/^torch==//p" constraints.txt)
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
+# pip compiles no bytecode here, so without this each process of the tests would compile all of PyTorch's source.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench bench-llm bench-memory bench-calls bench-startup bench-compiler conformance fuzz fuzz-programs check-aarch64 check-install
-.PHONY: check-cuda cuda-report check-windows bench-train bench-cores bench-accelerate bench-serve check-ray check-gradients check-tvm
+.PHONY: check-cuda cuda-report check-windows bench-train bench-cores bench-accelerate bench-serve check-ray test-long check-tvm
 .PHONY: bench-onnx bench-quantized bench-busy gpu-check check-opencl check-oclgrind check-cpus check-lowest check-families emulators
 
 demo: $(VENV)/.llm
@@ -23,6 +25,9 @@ demo: $(VENV)/.llm
 
 test: lint $(VENV)/.pocl
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+test-long: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m long
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -79,9 +84,6 @@ conformance: $(VENV)/.dev
 
 check-families: $(VENV)/.llm
 	$(BIN)/python conformance/language_models.py $(ARGS)
-
-check-gradients: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto -m long tests/passes/test_gradient_rules.py
 
 # With a later apache-tvm-ffi, this TVM crashes as it prints its constants.
 check-tvm: $(VENV)/.dev

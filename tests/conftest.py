@@ -1,4 +1,11 @@
+import gc
+
 import pytest
+
+
+def pytest_collection_finish():
+    """No collection of garbage need look through what has been imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,9 +1,11 @@
-"""Checks that hold for every module at every stage of a pipeline, and a way to start Python."""
+"""Checks that hold for every module at every stage of a pipeline, and how tests start and choose work."""
 
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
+
+import pytest
 
 import supple
 from supple.ir.equality import first_difference
@@ -17,6 +19,12 @@ def python(*arguments, **variables):
     emulator = filter(None, [os.environ.get("SUPPLE_TEST_EMULATOR")])
     command = [*emulator, sys.executable, *map(str, arguments)]
     return subprocess.run(command, input="", capture_output=True, encoding="utf-8", env=os.environ | variables)
+
+
+def quick(cases, *kept):
+    """All `cases` as parameters, of which `make test` runs the `kept` ones and `make test-long` the others."""
+    assert set(kept) <= set(cases)
+    return [x if x in kept else pytest.param(x, marks=pytest.mark.long) for x in cases]
 
 
 def assert_same(actual, expected) -> None:

@@ -213,6 +213,7 @@ def test_rows_are_grouped_for_the_fewest_tokens():
 
 
 @torch.no_grad()
+@pytest.mark.long
 def test_adapters_are_followed(calls):
     config = peft.LoraConfig(target_modules=["query", "value"], init_lora_weights=False)
     model, tokens = peft.get_peft_model(bert(), config).eval(), prompt(2, 6)

@@ -17,11 +17,12 @@ from tests.llm.models import (
     random_model,
     small_llama,
 )
+from tests.support import quick
 
 LEFT_PADDED = (torch.arange(11) >= torch.tensor([[0], [4], [10]])).long()
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", quick(MODELS, "llama", "gpt2", "mixtral"))
 def test_greedy_tokens_and_logits_are_those_of_transformers(kind, steps):
     generator, model = compiled(kind)
     for tokens, mask in ((prompt(1, 13), None), (prompt(1, 1), None), (prompt(3, 11), LEFT_PADDED)):

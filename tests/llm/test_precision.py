@@ -14,6 +14,7 @@ from supple.ir.expr import Constant
 from supple.llm.compiling.gguf_files import blocks_of
 from supple.passes.quantize import quantize_weights
 from tests.llm.models import MODELS, anew, byte_tokenizer, compiled, fast_generator, prompt, random_model, small_llama
+from tests.support import quick
 from tests.targets.cpu.support import module_of
 
 
@@ -27,7 +28,7 @@ def divergence(logits, expected, over_tokens=torch.mean):
     return over_tokens((exact.exp() * (exact - logs)).sum(-1))
 
 
-@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@pytest.mark.parametrize("kind", quick(["llama", "mixtral"], "llama"))
 def test_weights_are_held_once_in_their_stored_type(kind):
     generator, model = compiled(kind)
     assert {x.dtype.name for x in held(generator)} == {"bfloat16"}
@@ -40,7 +41,7 @@ def test_pages_and_experts_are_read_in_place():
     assert sorted(looking_up) == ["attention", "product", "product"]
 
 
-@pytest.mark.parametrize(("quantize", "most"), [("int8", 0.001), ("w4a8", 0.3)])
+@pytest.mark.parametrize(("quantize", "most"), [("int8", 0.001), pytest.param("w4a8", 0.3, marks=pytest.mark.long)])
 def test_rounding_reaches_the_experts(quantize, most):
     model, tokens = random_model("mixtral", *MODELS["mixtral"]), prompt(2, 40)
     generator = fast_generator(model, 40, quantize)

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import supple
 from tests.llm.models import GROUPED, expected_tokens, fast_generator, prompt, random_model, small_llama
+from tests.support import quick
 
 PAD, POISON = 1, 95
 _BERT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -35,7 +36,7 @@ def alone(model, row, new):
     return row
 
 
-@pytest.mark.parametrize("kind", ["bart", "roberta"])
+@pytest.mark.parametrize("kind", quick(["bart", "roberta"], "roberta"))
 def test_each_row_is_what_it_is_alone(kind):
     (generator, model), tokens = compiled(kind), prompt(4, 7) % POISON
     tokens[1, 2] = tokens[3, 6] = PAD
@@ -95,7 +96,7 @@ _STATEFUL = {
 }
 
 
-@pytest.mark.parametrize("kind", _STATEFUL)
+@pytest.mark.parametrize("kind", quick(_STATEFUL, "mamba"))
 def test_states_follow_their_rows_and_beams(kind):
     model = random_model(kind, {**_STATEFUL[kind], "tie_word_embeddings": False}).eval()
     generator, tokens = fast_generator(model, 32), prompt(2, 5)
@@ -103,6 +104,7 @@ def test_states_follow_their_rows_and_beams(kind):
     assert torch.equal(generator.generate(tokens, 8, num_beams=3), expected_tokens(model, tokens, 8, num_beams=3))
 
 
+@pytest.mark.long
 def test_positions_that_count_padding_keep_rows_apart_even_if_they_are_rotary():
     class NoPositions(transformers.LlamaForCausalLM):
         def forward(self, input_ids, attention_mask=None, **options):
@@ -114,6 +116,7 @@ def test_positions_that_count_padding_keep_rows_apart_even_if_they_are_rotary():
     assert model.model.rotary_emb.rope_type == "dynamic"
 
 
+@pytest.mark.long
 def test_a_window_that_no_mask_applies_forgets_nothing():
     model = small_llama(tie_word_embeddings=False, sliding_window=8)
     assert_rows_are_as_alone(fast_generator(model, 32), model)
@@ -126,6 +129,7 @@ def test_a_model_without_a_cache_gets_its_whole_row():
     assert_rows_are_as_alone(generator, model)
 
 
+@pytest.mark.long
 def test_an_adapter_is_part_of_its_model():
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     model, tokens = peft.get_peft_model(small_llama(), config).eval(), prompt(1, 9)

@@ -21,6 +21,7 @@ def test_a_graph_matches_pytorch(target, symbolic, seed):
 
 
 @pytest.mark.parametrize(("entry", "count"), [("supple.compile", 10), ("static", 8), ("torch.compile", 2)])
+@pytest.mark.long
 def test_programs_match_eager_and_most_calls_are_answered(entry, count):
     outcomes = Counter(outcome for seed in range(count) for outcome in check_program(seed, entry))
     assert outcomes["right"] > outcomes.total() / 2

@@ -1,4 +1,4 @@
-"""The gradient of each operator, beside PyTorch's autograd. `make check-gradients` adds the operator tests' rows."""
+"""The gradient of each operator, beside PyTorch's autograd. `make test-long` adds the operator tests' rows."""
 
 import pytest
 import torch

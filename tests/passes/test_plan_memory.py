@@ -26,6 +26,7 @@ from supple.pipeline import (
 )
 from supple.script import I, R, T, parse
 from tests.lowering.support import MODES, Both, as_module, calls_of, floats
+from tests.support import quick
 
 
 def arenas(module, function="main"):
@@ -327,7 +328,7 @@ def poisoned(module):
     return map_bindings(module, rule)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", quick(range(4), 0))
 def test_random_programs_give_the_same_bytes_with_and_without_planning(seed):
     functions = [RandomFunction(f"f{index}", seed * 100 + index) for index in range(12)]
     module = parse("\n".join([KERNELS, *(line for function in functions for line in function.script)]))

@@ -1,5 +1,6 @@
 """A real model's module verifies, prints and saves after every pass."""
 
+import pytest
 import torch
 from transformers import AutoModel
 
@@ -7,6 +8,7 @@ import supple
 from tests.support import check_every_pass
 
 
+@pytest.mark.long
 def test_minilm_with_symbolic_shapes():
     # The weights are saved after every pass, so most are left out. The other layers would share this one's kernels.
     model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", num_hidden_layers=1).eval()

@@ -8,6 +8,7 @@ from tests.frontends.torch.harness import assert_matches, compiled
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.long
 def test_case_matches_eager(name):
     # Made twice, because a case may mutate its arguments and its own state.
     (reference, reference_calls), (function, calls) = CASES[name](), CASES[name]()

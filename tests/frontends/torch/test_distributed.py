@@ -83,6 +83,7 @@ def results(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
 
 
+@pytest.mark.long
 def test_data_and_tensor_parallelism_follow_eager(results):
     for rank in results:
         assert len(rank) == 4

@@ -6,10 +6,11 @@ import torch
 import supple
 from conformance.models import ENTRY_POINTS, FAMILIES, TOLERANCE, relative_error
 from tests.frontends.torch.harness import assert_matches
+from tests.support import quick
 
 
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", quick(FAMILIES, "BERT", "Llama", "ResNet"))
 def test_family_matches_eager(name, entry_point):
     family = FAMILIES[name]
     assert relative_error(family, family.small(), entry_point) < TOLERANCE

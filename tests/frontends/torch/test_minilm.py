@@ -37,6 +37,7 @@ def assert_agrees(candidate, model, inputs):
 
 
 @pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.long
 def test_torch_compile(model, freeze):
     candidate = compiled(model, freeze=freeze)
     for _ in range(2):

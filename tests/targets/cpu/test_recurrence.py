@@ -29,6 +29,7 @@ def test_both_directions_with_lengths(model, target):
     assert "packed weights" in loop.methods and "operands packed in the call" not in methods_of(executable)
 
 
+@pytest.mark.long
 def test_the_recursion_gives_the_same_and_no_steps_give_the_first_state():
     module = supple.from_onnx(layer("GRU", 3, 5, ", linear_before_reset = 1"))
     check_every_pass(module)

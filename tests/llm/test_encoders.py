@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import supple
 from tests.llm.models import expected_tokens, fast_generator, prompt, random_model
+from tests.support import quick
 
 _TOKENS = {"decoder_start_token_id": 2, "eos_token_id": 1, "pad_token_id": 0, "tie_word_embeddings": False}
 _LAYERS = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in
@@ -38,7 +39,7 @@ def compiled(kind):
     return fast_generator(model, 40), model
 
 
-@pytest.mark.parametrize("kind", ["t5", "bart"])
+@pytest.mark.parametrize("kind", quick(["t5", "bart"], "t5"))
 @pytest.mark.parametrize("options", [{}, {"num_beams": 4, "repetition_penalty": 1.5, "min_length": 9}], ids=str)
 def test_tokens_are_those_of_transformers(kind, options, steps):
     (generator, model), tokens = compiled(kind), prompt(3, 19)
@@ -49,7 +50,7 @@ def test_tokens_are_those_of_transformers(kind, options, steps):
     assert generator._engine._sources.held == 0
 
 
-@pytest.mark.parametrize("kind", ["t5", "bart"])
+@pytest.mark.parametrize("kind", quick(["t5", "bart"], "t5"))
 def test_the_decoder_may_have_a_prompt(kind):
     (generator, model), tokens, given = compiled(kind), prompt(2, 9), prompt(2, 12, seed=1)
     expected = expected_tokens(model, tokens, 6, decoder_input_ids=given)

@@ -181,6 +181,7 @@ def test_the_sample_of_a_pytorch_model_keeps_its_containers_and_draws(load_sampl
 
 
 @pytest.mark.parametrize("opening", ["pickle.loads(data)", "supple.compile(supple.load_json(data.decode()))"])
+@pytest.mark.long
 def test_a_model_draws_in_a_fresh_process(opening):
     import torch
 

@@ -51,6 +51,7 @@ def test_rounding_reaches_the_experts(quantize, most):
     assert 1e-7 < usual < most
 
 
+@pytest.mark.long
 def test_large_channels_do_not_drown_the_others_and_neighbours_change_no_bit():
     model, tokens = small_llama(num_hidden_layers=2), prompt(14, 150)
     with torch.no_grad():

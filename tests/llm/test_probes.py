@@ -36,7 +36,8 @@ def alone(model, row, new):
     return row
 
 
-@pytest.mark.parametrize("kind", quick(["bart", "roberta"], "roberta"))
+@pytest.mark.parametrize("kind", ["bart", "roberta"])
+@pytest.mark.long
 def test_each_row_is_what_it_is_alone(kind):
     (generator, model), tokens = compiled(kind), prompt(4, 7) % POISON
     tokens[1, 2] = tokens[3, 6] = PAD
@@ -78,6 +79,7 @@ def assert_rows_are_as_alone(generator, model, lengths=(13, 1, 8), new=12):
     assert_close(generator.logits(rows[0]), model(rows[0][None]).logits[0], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.long
 def test_a_row_that_outgrows_short_rope_is_computed_again():
     rope = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
     options = {"rope_parameters": rope, "original_max_position_embeddings": 16, "max_position_embeddings": 64}

@@ -39,6 +39,7 @@ def test_the_examples_for_users_of_tvm(tmp_path, monkeypatch):
     runpy.run_path("guide.py")
 
 
+@pytest.mark.long
 def test_a_transformer_trains_without_torch():
     program = "import runpy, sys; assert runpy.run_path(sys.argv[1])['main'](200) > 0.95 and 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program, DOCS.parent / "examples/train_transformer.py"], check=True)

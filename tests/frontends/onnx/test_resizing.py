@@ -36,6 +36,7 @@ def changes(transform, size, length):
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.long
 def test_nearest_by_scales(transform):
     pairs = [(n, s) for n, s in itertools.product(range(1, 81), SCALES) if changes(transform, n, int(n * s + 1e-4))]
     calls = ([pixels(n), np.float32([1, scale])] for n, scale in pairs)

@@ -143,6 +143,7 @@ def test_a_question_that_changes_nothing_needs_no_second_graph():
 
 @pytest.mark.parametrize("name", ["BERT", "Llama"])
 @torch.no_grad()
+@pytest.mark.long
 def test_ordinary_models_run_one_token_in_one_graph(name):
     model, ids = FAMILIES[name].small(), torch.randint(3, 90, (2, 5))
     module = supple.from_torch(model, (ids, ids > 0), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},) * 2)

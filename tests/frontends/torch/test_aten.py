@@ -302,6 +302,7 @@ def test_matches_eager(function, inputs):
 
 
 @pytest.mark.parametrize(("function", "inputs"), BACKWARD)
+@pytest.mark.long
 def test_gradients_match_eager(function, inputs):
     args = [x.at({}).requires_grad_(x.dtype == "float32") for x in inputs]
 

@@ -83,7 +83,7 @@ def test_the_gradient_of_max_pooling(options):
     assert_matches(gradients_of(compiled(pool), x), gradients_of(pool, x))
 
 
-@pytest.mark.parametrize(("causal", "dynamic"), [(True, False), (False, True)])
+@pytest.mark.parametrize(("causal", "dynamic"), [(True, False), pytest.param(False, True, marks=pytest.mark.long)])
 def test_long_attention_stores_no_whole_matrix_of_scores(causal, dynamic):
     def function(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, None if causal else mask, is_causal=causal, enable_gqa=True)

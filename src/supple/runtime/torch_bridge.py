@@ -23,7 +23,7 @@ from supple.runtime.tensor import Tensor, root_owner
 from supple.runtime.threads import share_threads_with_torch
 
 _PLAIN_KEYS = ("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
-_IMPLEMENTATION_WORDS = 22  # of a TensorImpl that are searched
+_IMPLEMENTATION_WORDS = 23  # of a TensorImpl that are searched. Its keys are in the last one in torch 2.11
 _COUNTER_HALF_WORDS = 6
 _STORAGE_WORDS = 10  # of a StorageImpl
 

@@ -126,15 +126,15 @@ def test_scan_of_opset_8():
 
 
 def test_weights_that_a_loop_only_hands_on_stay_constants():
-    nodes = """y1, y2, y3 = Loop(count, "", w, x) <body = b (int64 i, bool c, float[40, 40] same, float[n, 40] old)
+    nodes = """y1, y2, y3 = Loop(count, go, w, x) <body = b (int64 i, bool c, float[40, 40] same, float[n, 40] old)
         => (bool c, float[40, 40] same, float[n, 40] new, float[n, 40] each) {
         each = MatMul(old, same) new = Tanh(each) }>"""
-    model = graph_of("int64 count, float[n, 40] x", nodes, w=floats(40, 40) / 8)
+    model = graph_of("int64 count, float[n, 40] x", nodes, go=True, w=floats(40, 40) / 8)
     assert "packed weights" in methods_of(assert_agrees(model, [ints(3), floats(5, 40)], [ints(1), floats(1, 40)]))
 
 
 def test_a_slice_of_weights_is_cut_before_a_loop():
-    nodes = """part = Gather(w, at) y = Loop(count, "", x) <body = b (int64 i, bool c, float[n, 160] old)
+    nodes = """part = Gather(w, at) y = Loop(count, go, x) <body = b (int64 i, bool c, float[n, 160] old)
         => (bool c, float[n, 160] new) { new = MatMul(old, part) }>"""
-    model = graph_of("int64 count, float[n, 160] x", nodes, w=floats(2, 160, 160) / 16, at=ints(1))
+    model = graph_of("int64 count, float[n, 160] x", nodes, go=True, w=floats(2, 160, 160) / 16, at=ints(1))
     assert "packed weights" in methods_of(assert_agrees(model, [ints(3), floats(5, 160)]))

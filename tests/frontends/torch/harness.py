@@ -1,9 +1,15 @@
 """Runs a function through Supple's two entry points, and compares with PyTorch eager."""
 
+import pytest
 import torch
 from torch.utils._pytree import tree_flatten
 
 import supple
+
+
+def fails_in_torch_2_11(reason):
+    """For what `backend="aot_eager"` gets wrong there too."""
+    return pytest.mark.xfail(torch.__version__ < "2.12", reason=reason, strict=True)
 
 
 def compiled(function, *, dynamic=None, **options):

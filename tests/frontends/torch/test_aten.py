@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import supple
-from tests.frontends.torch.harness import assert_matches, check_export, compiled, operators_of
+from tests.frontends.torch.harness import assert_matches, check_export, compiled, fails_in_torch_2_11, operators_of
 from tests.ops.table import bools, given, integers, normal, positive
 
 aten = torch.ops.aten
@@ -328,7 +328,7 @@ BAD_INDICES = {
     "index_select": (lambda x, i: x.index_select(0, i), [0, -1]),
     "gather": (lambda x, i: x.gather(0, i[:, None]), [0, -1]),
     "scatter": (lambda x, i: x.scatter(0, i[:, None], 1.0), [0, -1]),
-    "one_hot": (lambda x, i: F.one_hot(i, 4), [0, -1]),
+    "one_hot": pytest.param(lambda x, i: F.one_hot(i, 4), [0, -1], marks=fails_in_torch_2_11("it drops the check")),
     "nll_loss": (lambda x, i: F.nll_loss(x.T, i), [0, -1]),
     "index_add": (lambda x, i: x.T.clone().index_add_(-1, i.int(), x[:2].T, alpha=2), [0, -1]),
     "index_copy": (lambda x, i: x.index_copy(0, i, x[2:]), [0, -1]),

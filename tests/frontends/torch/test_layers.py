@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from tests.frontends.torch.harness import assert_matches, check_backend, check_export, compiled
+from tests.frontends.torch.harness import assert_matches, check_backend, check_export, compiled, fails_in_torch_2_11
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -31,6 +31,7 @@ def test_lstm_through_dynamo():
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
+@fails_in_torch_2_11("it traces another path, whose result has other strides")
 def test_the_inference_path_of_transformer_layers(norm_first):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first).eval()
     padding = torch.tensor([[False, False, True], [False, False, False]])
@@ -42,10 +43,7 @@ def test_the_inference_path_of_transformer_layers(norm_first):
 
 
 def test_experts_with_an_empty_group():
-    import transformers.integrations.moe  # noqa: F401 (it defines the operator)
-
-    if not hasattr(torch.ops.transformers, "grouped_mm_fallback"):
-        pytest.skip("needs a newer transformers")
+    import transformers.integrations.moe
 
     def function(x, weights, choices):
         ends = choices.float().histc(3, 0, 2).cumsum(0, dtype=torch.int32)
@@ -53,6 +51,8 @@ def test_experts_with_an_empty_group():
 
     x, weights = torch.randn(5, 4), torch.randn(3, 4, 6)
     check_export(function, *[(x, weights, torch.tensor(choices)) for choices in ([0, 1, 1, 2, 2], [0, 0, 2, 2, 7])])
+    if transformers.__version__.startswith("5.20."):
+        pytest.skip("its backward cannot be traced")
     args = x.requires_grad_(), weights.requires_grad_(), torch.tensor([0, 0, 2, 2, 7])
     assert_matches(*(torch.autograd.grad(f(*args).sin().sum(), args[:2]) for f in (compiled(function), function)))
 

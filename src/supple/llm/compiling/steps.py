@@ -71,7 +71,7 @@ class Step(torch.nn.Module):
             arguments[model.cache_name] = cache = self.bound(slots, states, caches)
             if caches:
                 # transformers asks whether the mask is longer than a window's keys. With a spare column it always is.
-                own["attention_mask"] = torch.arange(past + new + bool(slots[3:])) >= padding[:, None]
+                own["attention_mask"] = torch.arange(past + new + int(len(slots) > 3)) >= padding[:, None]
         if self.takes_positions:
             own["position_ids"] = torch.arange(new) + past - padding[:, None]
         if self.encoded is not None:

@@ -124,7 +124,9 @@ def test_gradients_are_those_of_the_call_whatever_changes_before_backward():
     for model in models:
         y = model(x := torch.ones(3, 4))
         model.train().scale = 5.0
-        y.sum().backward() if model is reference else (x.zero_(), y.sum().backward())
+        if model is not reference:  # which would refuse a gradient
+            x.zero_()
+        y.sum().backward()
         assert model.training and model.scale == 5
     assert_close(*(model.linear.weight.grad for model in models))
 

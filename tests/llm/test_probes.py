@@ -10,6 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 import supple
+from conformance.language_models import small_model
 from tests.llm.models import GROUPED, expected_tokens, fast_generator, prompt, random_model, small_llama
 from tests.support import quick
 
@@ -142,3 +143,9 @@ def test_an_adapter_is_part_of_its_model():
     prefixed = peft.get_peft_model(small_llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(supple.SuppleError, match="PROMPT_TUNING adapter works outside"):
         supple.Generator(prefixed)
+
+
+@pytest.mark.long
+def test_steps_that_differ_from_the_whole_row_at_only_some_tokens_are_not_used():
+    with pytest.raises(supple.SuppleError, match="its logits change when tokens come one after another"):
+        supple.Generator(small_model("zamba2"), 48)

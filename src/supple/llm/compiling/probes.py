@@ -27,6 +27,7 @@ from supple.llm.program import Logits, Place, Tokens, Traits, first_state, on_de
 # As shares of the largest logit; the order of sums moves one by about 1e-6. Failing the first costs only speed.
 SAME, NOT_WRONG = 1e-4, 1e-3
 _ROW = 7
+_STEPPED_ROW = 40  # Zamba2's code for one token lacks a clamp, which only some tokens meet
 _CUTS = (1, 4, 5)  # one token and several, each with no past and with one
 
 
@@ -117,6 +118,7 @@ class Probes:
             source = random.standard_normal(model.features, np.float32)
         elif model.has_encoder:
             source = ordinary(model.source_vocabulary, min(_ROW - 2, max_length))
+        self._stepped = ordinary(model.vocabulary, min(_STEPPED_ROW, model.turn or max_length, max_length))
         self._source = None if source is None else torch.from_numpy(source)[None]
         try:
             self.sample = Sample(row, source, self._own(row))
@@ -164,7 +166,7 @@ class Probes:
         step = Step(model, pattern, self._counts_from_zero(), encoded and encoded[-1])
         runner = self._runner(step, traits)
         if pattern.is_recurrent or not _holds(lambda: agree(runner.logits(pieces(row)), self.sample.logits, NOT_WRONG)):
-            if not agree(runner.logits(pieces(row, 1)), self.sample.logits, SAME):
+            if not agree(runner.logits(pieces(self._stepped, 1)), self._own(self._stepped), SAME):
                 raise UnsupportedError("its logits change when tokens come one after another")
             runner.traits = replace(traits, longest_piece=1)
         runner.traits = replace(runner.traits, max_length=self._reach(runner))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from operator import is_
 from typing import Any
@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.dlpack import from_dlpack as to_torch
 
 from supple.acceleration.gradients import Recomputation, is_transformed
-from supple.acceleration.method import Method, NotCompiled
+from supple.acceleration.method import Method, NotCompiled, Tensors
 from supple.acceleration.padding import Padding
 from supple.compiler import compile
 from supple.errors import SuppleError, UnsupportedError
@@ -25,8 +25,6 @@ from supple.runtime.structure import baked
 from supple.runtime.tensor import Device, Tensor
 
 _MOST_VARIANTS = 8  # for one form of arguments, whose sizes the model branches on
-
-Tensors = Sequence[torch.Tensor]
 
 
 class _UntraceableError(UnsupportedError):
@@ -83,8 +81,7 @@ class Forward(Method):
             return result
 
         variants = self._current().setdefault(key, [])
-        again = Recomputation(self._module, tensors) if torch.is_grad_enabled() else None
-        again = again if again and again.is_needed else None
+        again = Recomputation.of(self._module, tensors)
         detached = [x.detach() if x.requires_grad else x for x in tensors]
         with torch.no_grad():
             try:
@@ -94,9 +91,7 @@ class Forward(Method):
             else:
                 failure = ""
         if failure:
-            result = self.plain(
-                *args, **kwargs
-            )  # an error here is that of a bad input, and says nothing of later calls
+            result = self.plain(*args, **kwargs)  # an error here is a bad input's, and says nothing of later calls
             variants.append(failure)
             self._warn(failure)
             return result

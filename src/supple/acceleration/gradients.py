@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch._C._functorch import peek_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
-Tensors = Sequence[torch.Tensor]
+from supple.acceleration.method import Tensors
 
 
 def is_transformed() -> bool:
@@ -43,13 +43,20 @@ class _Recomputed(torch.autograd.Function):
 
 
 class Recomputation:
-    """What a call of `module` reads, taken before that call."""
+    """What a call of a module reads, taken before that call."""
 
-    def __init__(self, module: torch.nn.Module, tensors: Tensors) -> None:
+    def __init__(self, weights: Tensors, tensors: Tensors) -> None:
         # The model or its caller may write to an argument. A copy also keeps its gradient from what it was made of.
         self._given = [x.clone() for x in tensors]
-        self._read = [x for x in (*self._given, *module.parameters(), *module.buffers()) if not x.is_inference()]
-        self.is_needed = any(x.requires_grad for x in self._read)
+        self._read = [*self._given, *weights]
+
+    @staticmethod
+    def of(module: torch.nn.Module, tensors: Tensors) -> Recomputation | None:
+        """None if no gradient can be asked for."""
+        if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+            return None
+        weights = [x for x in (*module.parameters(), *module.buffers()) if not x.is_inference()]
+        return Recomputation(weights, tensors) if any(x.requires_grad for x in (*tensors, *weights)) else None
 
     def attached(self, result: Any, plain: Callable[[Tensors], Any]) -> Any:
         """`plain` computes `result` from the arguments in PyTorch."""

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ from supple.frontends.torch.exclusive import running_plain, wants_plain
 from supple.target import Target
 
 _PATIENCE = 3  # compilations in a row that served a single call, after which the model must stay as it is for a while
+
+Tensors = Sequence[torch.Tensor]
 
 
 class NotCompiled(Exception):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-Tensors = Sequence[torch.Tensor]
+from supple.acceleration.method import Tensors
 
 _CALL = 16  # tokens that take as long as a call does without any, since it reads all weights
 _TRIED, _ADDED = 5, 4  # tokens, and padding

@@ -140,8 +140,10 @@ class Snapshot:
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Within this block, each slot holds what it held then."""
-        current = {slot: slot.get() for slot in self.changes()}
-        self.restore()
+        current = {}
+        for slot, value in self.changes().items():
+            current[slot] = slot.get()
+            slot.set(value)
         try:
             yield
         finally:

@@ -25,9 +25,8 @@ from supple.native.files import replacing
 from supple.native.systems import host_system
 from supple.native.systems.base import UntrustedError
 
-_OWN_NAME = re.compile(
-    r"[0-9a-f]{64}|\.[0-9a-f.]+\.(partial|replaced)"
-)  # the folder that a user names may hold other files
+# The folder that a user names may hold other files.
+_OWN_NAME = re.compile(r"[0-9a-f]{64}|\.[0-9a-f.]+\.(partial|replaced)")
 
 
 def cache_directory() -> Path | None:

@@ -82,9 +82,8 @@ def _would_pay(f: Body) -> None:
     clock = f.cast("trunc", f.call("pthread_getspecific", I64, _clock_key(f)), I32)
     f.ret_if(f.equal(clock, 0), 1)
     before = read_clock(f, clock)
-    f.ret(
-        f.or_(f.compare("slt", before, 0), f.differ(read_clock(f, clock), before))
-    )  # the thread may have been replaced
+    is_gone = f.compare("slt", before, 0)  # the thread may have been replaced
+    f.ret(f.or_(is_gone, f.differ(read_clock(f, clock), before)))
 
 
 @routine(VOID, PTR, PTR, I32)

@@ -69,13 +69,8 @@ class Pool:
             self._is_busy = True
             try:
                 self._collect()
-                block = (
-                    None
-                    if not 0 <= size < _LARGEST
-                    else self._borrow(size)
-                    if self._driver.lends()
-                    else self._own(size)
-                )
+                take = self._borrow if self._driver.lends() else self._own
+                block = take(size) if 0 <= size < _LARGEST else None
             finally:
                 self._is_busy = False
         if block is None:

@@ -279,10 +279,9 @@ class _FunctionEmitter(ExprEmitter):
         count = 4 // dtypes.itemsize(elements[0].dtype)
         for at in range(0, len(elements), count):
             first, word = elements[at], tuple(elements[at : at + count])
-            is_held = isinstance(first, Load) and _scope(first) == "local"
             if (
                 isinstance(first, Load)
-                and is_held
+                and _scope(first) == "local"
                 and word == tuple(first.buffer[first.indices[0] + n] for n in range(count))
             ):
                 yield f"get<u32>({self._address(first)})"
